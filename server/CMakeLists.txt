@@ -1,0 +1,3 @@
+add_subdirectory(engine)
+add_subdirectory(cluster)
+add_subdirectory(api)
