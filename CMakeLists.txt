@@ -23,8 +23,10 @@ find_package(spdlog CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 
 add_library(turnout_base INTERFACE)
-target_link_libraries(turnout_base INTERFACE absl::check absl::status absl::statusor absl::strings
+target_link_libraries(turnout_base INTERFACE absl::check absl::status absl::statusor absl::status_macros absl::strings
     absl::str_format absl::flat_hash_map absl::flat_hash_set absl::synchronization absl::time Threads::Threads)
+
+target_compile_definitions(turnout_base INTERFACE ABSL_DEFINE_UNQUALIFIED_STATUS_MACROS)
 
 # turnout_library(NAME SOURCES ... DEPS ...) makes the static library turnout_NAME.
 function(turnout_library name)
