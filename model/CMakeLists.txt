@@ -1,1 +1,3 @@
+turnout_library(model SOURCES forward.cc)
+
 add_subdirectory(text)
