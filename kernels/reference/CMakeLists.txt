@@ -1,0 +1,1 @@
+turnout_library(reference SOURCES reference_backend.cc DEPS turnout_sampler)
