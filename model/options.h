@@ -27,6 +27,9 @@ struct ModelOptions {
   std::optional<ExpertSet> experts;  // Nothing is all of them; ExpertSet{} is none.
 };
 
+// Refuses a context or experts that the model does not have.
+absl::Status CheckOptions(const ModelSpec& spec, const ModelOptions& options);
+
 // "auto", "bf16", "int8" or "int4".
 absl::StatusOr<std::optional<WeightFormat>> ParseWeightFormat(std::string_view name);
 // "auto", "bf16" or "int8".

@@ -1,13 +1,15 @@
 // What a model is, layer by layer, in terms that name no family.
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <vector>
 
 #include "kernels/operations.h"
 
 namespace turnout {
+
+// Past this, f32 no longer tells positions apart.
+inline constexpr int kMaxPositions = 1 << 24;
 
 struct RopeSpec {
   std::vector<float> radians_per_position;  // One for each pair of rotated dimensions.
@@ -24,6 +26,8 @@ struct AttentionSpec {
   float clip = 0;  // 0 is off.
   bool bias = false;
   bool sinks = false;
+
+  KvShape KvShapeFor(KvFormat format) const { return {format, heads.kv_heads, heads.head_dim}; }
 };
 
 // A dense FFN is one expert, with no router, that every token picks.

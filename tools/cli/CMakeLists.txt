@@ -1,0 +1,1 @@
+turnout_library(device SOURCES device.cc DEPS turnout_reference)
