@@ -69,7 +69,7 @@ struct TokenLimits {
 struct WorkerInfo {
   std::string id;     // Such as "attention-0" or "expert-1".
   std::string role;   // "attention" or "expert".
-  std::string state;  // "ready" or "dead".
+  std::string state;  // "ready", "unresponsive" or "dead".
   int64_t pid = 0;
   std::string address;  // Empty for a worker inside this process.
   std::string device;
