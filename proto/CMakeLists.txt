@@ -23,3 +23,4 @@ endfunction()
 
 turnout_proto(health grpc/health/v1/health.proto)
 turnout_proto(inference turnout/v1/inference.proto)
+turnout_proto(worker turnout/worker.proto)
