@@ -1,0 +1,2 @@
+add_executable(cpu_step_benchmark cpu_step_benchmark.cc)
+target_link_libraries(cpu_step_benchmark PRIVATE turnout_cpu turnout_model)

@@ -1,0 +1,88 @@
+#include "kernels/cpu/packed_matrix.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+namespace turnout::cpu {
+namespace {
+
+absl::Status Validate(const MatrixSource& source) {
+  if (source.parts.empty() || source.parts[0].empty())
+    return absl::InvalidArgumentError("a matrix has no parts");
+  for (const std::vector<TensorView>& parts : source.parts) {
+    int rows = 0;
+    for (const TensorView& view : parts) {
+      if (view.cols != source.cols()) {
+        return absl::InvalidArgumentError(
+            absl::StrCat("a matrix has parts of ", source.cols(), " and of ", view.cols, " columns"));
+      }
+      rows += view.rows;
+    }
+    if (rows != source.rows()) {
+      return absl::InvalidArgumentError(absl::StrCat("experts have ", source.rows(), " and ", rows, " rows"));
+    }
+    if (source.gated && (parts.size() != 2 || parts[0].rows != parts[1].rows)) {
+      return absl::InvalidArgumentError("a gated matrix needs two parts of equal height");
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Has no view if the column is padding.
+SourceRow SourceOf(const std::vector<TensorView>& parts, bool gated, int column) {
+  if (gated) {
+    constexpr int kGates = PackedMatrix::kStripGates;
+    const int row = column / kStripColumns * kGates + column % kGates;
+    return row < parts[0].rows ? SourceRow{&parts[column / kGates % 2], row} : SourceRow{};
+  }
+  for (const TensorView& view : parts) {
+    if (column < view.rows) return {&view, column};
+    column -= view.rows;
+  }
+  return {};
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<PackedMatrix>> PackedMatrix::Pack(const MatrixSource& source,
+                                                                 HugePageArena& arena, ThreadPool& pool) {
+  RETURN_IF_ERROR(Validate(source));
+  auto packed = std::make_unique<PackedMatrix>();
+  packed->kernels_ = BestMatrixKernels(source.format);
+  const MatrixLayout layout = packed->layout_ = packed->kernels_->Layout();
+  packed->count_ = source.count();
+  packed->inputs_ = source.cols();
+  packed->outputs_ = source.rows();
+  const int columns = RoundUp(source.rows(), source.gated ? kStripColumns : layout.panel_columns);
+  const int panels = packed->panels_ = columns / layout.panel_columns;
+  ASSIGN_OR_RETURN(packed->memory_, arena.Allocate(int64_t{source.count()} * panels * packed->groups() *
+                                                   layout.panel_group_bytes));
+  pool.Run(source.count() * panels, [&](int item, int /*thread*/) {
+    const int matrix = item / panels;
+    const int first = item % panels * layout.panel_columns;
+    for (int column = 0; column < layout.panel_columns; ++column) {
+      const SourceRow row = SourceOf(source.parts[matrix], source.gated, first + column);
+      if (row.view != nullptr) packed->kernels_->PackColumn(row, column, packed->Panel(matrix, first));
+    }
+  });
+  return packed;
+}
+
+int PackedMatrix::PanelsIn(int strip) const {
+  const int whole = kStripColumns / layout_.panel_columns;
+  return std::min(whole, panels_ - strip * whole);
+}
+
+void PackedMatrix::Unpack(int output, std::span<float> values) const {
+  kernels_->UnpackColumn(Panel(0, output), output % layout_.panel_columns, values);
+}
+
+std::byte* PackedMatrix::Panel(int matrix, int column) const {
+  const int64_t panel = int64_t{matrix} * panels_ + column / layout_.panel_columns;
+  return memory_.get() + panel * groups() * layout_.panel_group_bytes;
+}
+
+}  // namespace turnout::cpu

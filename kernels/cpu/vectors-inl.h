@@ -1,0 +1,117 @@
+// Vector types and small helpers that the kernels share. Included once for each instruction set.
+#if defined(TURNOUT_CPU_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TURNOUT_CPU_VECTORS_INL_H
+#undef TURNOUT_CPU_VECTORS_INL_H
+#else
+#define TURNOUT_CPU_VECTORS_INL_H
+#endif
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "hwy/cache_control.h"
+#include "hwy/highway.h"
+
+// Loops over a tile must vanish, or its vectors cannot live in registers.
+#define TURNOUT_UNROLL _Pragma("GCC unroll 32")
+
+HWY_BEFORE_NAMESPACE();
+namespace turnout::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+constexpr hn::ScalableTag<float> kF32;
+constexpr hn::ScalableTag<int32_t> kI32;
+constexpr hn::ScalableTag<uint32_t> kU32;
+constexpr hn::ScalableTag<int16_t> kI16;
+constexpr hn::ScalableTag<int8_t> kI8;
+constexpr hn::ScalableTag<uint8_t> kU8;
+// As many lanes as kF32, of a narrower type.
+template <typename T>
+using Narrow = hn::Rebind<T, hn::ScalableTag<float>>;
+
+using F32 = hn::Vec<hn::ScalableTag<float>>;
+using I32 = hn::Vec<hn::ScalableTag<int32_t>>;
+using U32 = hn::Vec<hn::ScalableTag<uint32_t>>;
+using I16 = hn::Vec<hn::ScalableTag<int16_t>>;
+using I8 = hn::Vec<hn::ScalableTag<int8_t>>;
+using U8 = hn::Vec<hn::ScalableTag<uint8_t>>;
+
+constexpr int kLanes = hn::MaxLanes(kF32);
+constexpr int kVectorBytes = 4 * kLanes;
+constexpr int kFetchBytes = 64;  // What one prefetch brings.
+constexpr bool kHasVnni = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL;
+constexpr float kLog2E = 1.44269504F;
+
+// Keeps a running sum where it is. Otherwise the compiler regroups integer sums into trees, which spill.
+template <typename V>
+HWY_INLINE void Pin([[maybe_unused]] V& sum) {
+#if HWY_ARCH_X86
+  asm volatile("" : "+v"(sum.raw));
+#endif
+}
+
+// The four bytes at `from` in every 32-bit lane.
+template <typename D>
+HWY_INLINE hn::Vec<D> BroadcastWord(D d, const void* from) {
+  float word;
+  std::memcpy(&word, from, sizeof(word));
+  return hn::BitCast(d, hn::Set(kF32, word));
+}
+
+template <typename D>
+HWY_INLINE hn::Vec<D> LoadAs(D d, const void* from) {
+  return hn::BitCast(d, hn::LoadU(kU8, static_cast<const uint8_t*>(from)));
+}
+
+// The first or the second bf16 of each 32-bit lane.
+HWY_INLINE F32 Bf16Half(U32 pairs, int half) {
+  return hn::BitCast(kF32, half == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(kU32, 0xffff0000)));
+}
+
+// Within 2e-7 for x up to 127, and exactly zero below -125.
+HWY_INLINE F32 Exp2(F32 x) {
+  // The addition rounds x to an integer and leaves its biased exponent in the lowest bits.
+  const F32 shifter = hn::Set(kF32, 0x1.8p23F + 127);
+  const F32 shifted = hn::Add(x, shifter);
+  const F32 fraction = hn::Sub(x, hn::Sub(shifted, shifter));
+  F32 power = hn::Set(kF32, 0.00132647F);
+  TURNOUT_UNROLL
+  for (const float coefficient : {0.00967151F, 0.05550733F, 0.24022242F, 0.693147F, 1.0F}) {
+    power = hn::MulAdd(power, fraction, hn::Set(kF32, coefficient));
+  }
+  const F32 whole = hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kU32, shifted)));
+  return hn::IfThenZeroElse(hn::Lt(x, hn::Set(kF32, -125)), hn::Mul(power, whole));
+}
+
+// Writes `count` values, whole vectors of them, as integers that fill T's range, and returns their scale.
+template <typename T>
+HWY_INLINE float Quantize(const float* values, int count, T* codes) {
+  constexpr float kLargestCode = hwy::LimitsMax<T>();
+  F32 magnitudes = hn::Zero(kF32);
+  for (int i = 0; i < count; i += kLanes)
+    magnitudes = hn::Max(magnitudes, hn::Abs(hn::LoadU(kF32, values + i)));
+  const float largest = hn::ReduceMax(kF32, magnitudes);
+  const F32 inverse = hn::Set(kF32, largest > 1e-30F ? kLargestCode / largest : 0);
+  for (int i = 0; i < count; i += kLanes) {
+    const I32 rounded = hn::NearestInt(hn::Mul(hn::LoadU(kF32, values + i), inverse));
+    hn::StoreU(hn::DemoteTo(Narrow<T>(), rounded), Narrow<T>(), codes + i);
+  }
+  return largest * (1 / kLargestCode);
+}
+
+// Calls `function` with `count`, which is from 1 to kMax, as a compile-time constant.
+template <int kMax, typename Function>
+HWY_INLINE void WithConstant(int count, const Function& function) {
+  if constexpr (kMax > 1) {
+    if (count < kMax) return WithConstant<kMax - 1>(count, function);
+  }
+  function(std::integral_constant<int, kMax>());
+}
+
+}  // namespace turnout::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
