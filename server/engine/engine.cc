@@ -40,8 +40,8 @@ absl::StatusOr<KvLayout> SizeKvCache(const Model& model, const StepLimits& step,
   ASSIGN_OR_RETURN(demand.budget_bytes, KvBudgetBytes(model, step, options));
   ASSIGN_OR_RETURN(KvLayout layout, PlanKvLayout(demand));
   if (layout.context_tokens < demand.context_tokens) {
-    spdlog::warn("The context shrinks from {} to {} tokens, which is what {} MiB of KV cache holds",
-                 demand.context_tokens, layout.context_tokens, layout.bytes >> 20);
+    spdlog::warn("The context shrinks from {} to {} tokens, which is what the KV cache holds",
+                 demand.context_tokens, layout.context_tokens);
   }
   return layout;
 }

@@ -68,14 +68,22 @@ SamplingRules::SamplingRules(const TokenRequest& request)
     : settings_(request.sampling),
       top_logprobs_(request.top_logprobs),
       first_stop_position_(std::ssize(request.prompt) + request.min_tokens) {
-  // Inserting in order keeps a long list from costing the square of its length.
-  std::ranges::stable_sort(settings_.logit_bias, {}, &std::pair<int32_t, float>::first);
-  for (const auto& [token, bias] : settings_.logit_bias) StateOf(token).bias += bias;
+  // Sorting once keeps a long prompt from costing the square of its length.
+  std::vector<TokenState> facts;
+  facts.reserve(settings_.logit_bias.size());
+  for (const auto& [token, bias] : settings_.logit_bias) facts.push_back({.token = token, .bias = bias});
   if (settings_.repetition_penalty != 1) {
-    for (const int32_t token : request.prompt) StateOf(token).in_prompt = true;
+    for (const int32_t token : request.prompt) facts.push_back({.token = token, .in_prompt = true});
   }
   if (request.min_tokens > 0) {
-    for (const int32_t token : request.stop_tokens) StateOf(token).is_stop = true;
+    for (const int32_t token : request.stop_tokens) facts.push_back({.token = token, .is_stop = true});
+  }
+  std::ranges::stable_sort(facts, {}, &TokenState::token);
+  for (const TokenState& fact : facts) {
+    TokenState& state = StateOf(fact.token);
+    state.bias += fact.bias;
+    state.in_prompt |= fact.in_prompt;
+    state.is_stop |= fact.is_stop;
   }
   for (const int32_t token : request.generated) Observe(token);
 }
