@@ -1,4 +1,5 @@
-// The coordinator: checks and admits requests, turns them into tokens for a back end, and its tokens into text.
+// The coordinator: checks and admits requests, turns them into tokens for a back end, and its tokens into
+// text.
 #pragma once
 
 #include <memory>
@@ -7,6 +8,7 @@
 
 #include "absl/time/time.h"
 #include "server/cluster/inference.h"
+#include "server/cluster/reply_queue.h"
 #include "server/cluster/served_model.h"
 #include "server/engine/token_backend.h"
 
@@ -14,6 +16,7 @@ namespace turnout {
 
 struct CoordinatorOptions {
   std::vector<std::string> api_keys;  // With none, anyone may call.
+  ReplyLimits reply_limits;
 };
 
 // In order of use: construct, start an ApiServer, load the model, Serve, Drain. After Drain the back end may

@@ -3,12 +3,12 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 #include "turnout/v1/inference.pb.h"
 
 namespace turnout {
@@ -16,12 +16,21 @@ namespace turnout {
 // The start of the message for a prompt that is too long. Clients such as LiteLLM look for these words.
 inline constexpr std::string_view kContextOverflow = "This model's maximum context length is";
 
+// An INVALID_ARGUMENT about one field. The message starts with the field's name in single quotes.
+inline absl::Status FieldError(std::string_view field, std::string_view problem) {
+  return absl::InvalidArgumentError(absl::StrCat("'", field, "' ", problem));
+}
+
+// The largest HTTP body or gRPC message that the server reads.
+inline constexpr int kMaxRequestBytes = 32 << 20;
+
 // An admitted request. Its methods may be called from any thread. Destroying it cancels the work.
 class Generation {
  public:
   struct Update {
     std::vector<v1::GenerateResponse> responses;
-    std::optional<absl::Status> end;  // Set on the last update.
+    bool last = false;
+    absl::Status status;  // On the last update: how the request ended.
   };
   using Reader = std::function<void(Update)>;
 
@@ -35,8 +44,7 @@ class Generation {
 };
 
 // The methods are those of turnout/v1/inference.proto, and may be called from any thread. `authorization` is
-// the header's value, or empty. An INVALID_ARGUMENT about one field has a message that starts with the field's
-// name in single quotes.
+// the header's value, or empty.
 class Inference {
  public:
   enum class Delivery { kWhole, kStreamed };
