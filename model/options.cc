@@ -19,6 +19,8 @@ absl::Status CheckOptions(const ModelSpec& spec, const ModelOptions& options) {
     return absl::InvalidArgumentError(absl::StrCat(
         "a context of ", options.context, " tokens is outside the model's limit of ", spec.max_positions));
   }
+  if (!(options.capacity_factor > 0))
+    return absl::InvalidArgumentError("the capacity factor must be above 0");
   for (size_t layer = 0; options.experts && layer < options.experts->size(); ++layer) {
     int previous = -1;
     for (const int expert : (*options.experts)[layer]) {

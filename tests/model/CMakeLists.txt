@@ -3,5 +3,6 @@ target_compile_definitions(model_test PRIVATE TURNOUT_SHAPES="${PROJECT_SOURCE_D
 
 add_executable(model_probe probe.cc)
 target_link_libraries(model_probe PRIVATE turnout_device turnout_model)
+turnout_pytest(families test_families.py)
 
 add_subdirectory(text)

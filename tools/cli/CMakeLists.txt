@@ -1,1 +1,1 @@
-turnout_library(device SOURCES device.cc DEPS turnout_reference)
+turnout_library(device SOURCES device.cc DEPS turnout_cpu turnout_reference)
