@@ -10,6 +10,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "kernels/cpu/thread_pool.h"
 #include "model/config.h"
 #include "scheduler/placement.h"
 #include "server/cluster/child_process.h"
@@ -41,7 +42,7 @@ absl::StatusOr<Placement> PlaceModel(const LayoutOptions& options) {
 // run at the same time, divide them.
 int ExpertThreads(const LayoutOptions& options, int index) {
   if (options.threads > 0 || options.worker_command.empty()) return options.threads;
-  const int cores = static_cast<int>(std::thread::hardware_concurrency());
+  const int cores = cpu::AvailableCores();
   return std::max(1, cores / options.expert_workers + (index < cores % options.expert_workers ? 1 : 0));
 }
 

@@ -1,13 +1,12 @@
-#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <limits>
-#include <numeric>
 #include <set>
 
 #include "absl/synchronization/notification.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "kernels/cpu/cpu_backend.h"
 #include "server/engine/host_memory.h"
 #include "server/engine/sampling_rules.h"
 #include "tests/server/engine/same_answer.h"
@@ -25,6 +24,12 @@ using ::testing::Ne;
 
 INSTANTIATE_TEST_SUITE_P(Reference, SameAnswer, testing::ValuesIn(SameAnswerCases(MakeReference)),
                          SameAnswerName);
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeCpu(const std::string&, int threads) {
+  return MakeCpuBackend(threads);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, SameAnswer, testing::ValuesIn(SameAnswerCases(MakeCpu)), SameAnswerName);
 
 class EngineTest : public testing::Test {
  protected:
