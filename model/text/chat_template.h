@@ -1,6 +1,5 @@
 // Turns a conversation into a prompt with the model's own Jinja chat template.
-#ifndef TURNOUT_MODEL_TEXT_CHAT_TEMPLATE_H_
-#define TURNOUT_MODEL_TEXT_CHAT_TEMPLATE_H_
+#pragma once
 
 #include <cstdint>
 #include <filesystem>
@@ -59,5 +58,3 @@ class ChatTemplate {
 };
 
 }  // namespace turnout
-
-#endif  // TURNOUT_MODEL_TEXT_CHAT_TEMPLATE_H_

@@ -1,6 +1,5 @@
 // Decodes tokens one at a time into pieces of valid UTF-8.
-#ifndef TURNOUT_MODEL_TEXT_DETOKENIZER_H_
-#define TURNOUT_MODEL_TEXT_DETOKENIZER_H_
+#pragma once
 
 #include <cstdint>
 #include <string>
@@ -33,5 +32,3 @@ class Detokenizer {
 };
 
 }  // namespace turnout
-
-#endif  // TURNOUT_MODEL_TEXT_DETOKENIZER_H_

@@ -1,6 +1,5 @@
 // A string that remembers which of its bytes came from a request, so that they never become control tokens.
-#ifndef TURNOUT_MODEL_TEXT_MARKED_TEXT_H_
-#define TURNOUT_MODEL_TEXT_MARKED_TEXT_H_
+#pragma once
 
 #include <cstddef>
 #include <string>
@@ -41,5 +40,3 @@ class MarkedText {
 };
 
 }  // namespace turnout
-
-#endif  // TURNOUT_MODEL_TEXT_MARKED_TEXT_H_

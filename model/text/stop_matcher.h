@@ -1,6 +1,5 @@
 // Finds stop strings in streamed text, holding back whatever might be the start of one.
-#ifndef TURNOUT_MODEL_TEXT_STOP_MATCHER_H_
-#define TURNOUT_MODEL_TEXT_STOP_MATCHER_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -39,5 +38,3 @@ class StopMatcher {
 };
 
 }  // namespace turnout
-
-#endif  // TURNOUT_MODEL_TEXT_STOP_MATCHER_H_

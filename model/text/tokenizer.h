@@ -1,6 +1,5 @@
 // Turns text into token ids and back, as a model's tokenizer.json describes.
-#ifndef TURNOUT_MODEL_TEXT_TOKENIZER_H_
-#define TURNOUT_MODEL_TEXT_TOKENIZER_H_
+#pragma once
 
 #include <cstdint>
 #include <filesystem>
@@ -61,5 +60,3 @@ class Tokenizer {
 };
 
 }  // namespace turnout
-
-#endif  // TURNOUT_MODEL_TEXT_TOKENIZER_H_

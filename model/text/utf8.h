@@ -1,6 +1,5 @@
 // UTF-8 checks and character stepping.
-#ifndef TURNOUT_MODEL_TEXT_UTF8_H_
-#define TURNOUT_MODEL_TEXT_UTF8_H_
+#pragma once
 
 #include <cstddef>
 #include <string>
@@ -27,5 +26,3 @@ std::string CharToUtf8(char32_t c);
 bool IsWhiteSpace(char32_t c);
 
 }  // namespace turnout
-
-#endif  // TURNOUT_MODEL_TEXT_UTF8_H_
