@@ -1,6 +1,5 @@
 // Finds a model's files: in a folder, in the Hugging Face cache, or by downloading them into that cache.
-#ifndef TURNOUT_MODEL_HUB_H_
-#define TURNOUT_MODEL_HUB_H_
+#pragma once
 
 #include <filesystem>
 #include <functional>
@@ -42,5 +41,3 @@ absl::Status FetchWeights(const ModelFiles& files, const HubOptions& options,
                           const std::function<bool(std::string_view name)>& wants_tensor = nullptr);
 
 }  // namespace turnout
-
-#endif  // TURNOUT_MODEL_HUB_H_

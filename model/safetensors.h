@@ -31,6 +31,7 @@ class Checkpoint {
 
   bool Has(const std::string& name) const { return shard_names_.contains(name); }
   std::vector<std::string> Names() const;
+  const std::map<std::string, std::string>& shard_names() const { return shard_names_; }
   // Opens the tensor's shard if need be. The tensor lives as long as the checkpoint.
   absl::StatusOr<const StoredTensor*> Find(const std::string& name);
   // Takes the pages read so far out of this process's resident memory. Tensors stay valid.
