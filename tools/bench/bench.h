@@ -1,6 +1,5 @@
 // The load test behind `turnout bench`.
-#ifndef TURNOUT_TOOLS_BENCH_BENCH_H_
-#define TURNOUT_TOOLS_BENCH_BENCH_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -39,5 +38,3 @@ struct BenchOptions {
 absl::Status RunBench(const BenchOptions& options, std::ostream& out);
 
 }  // namespace turnout
-
-#endif  // TURNOUT_TOOLS_BENCH_BENCH_H_
