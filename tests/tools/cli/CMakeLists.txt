@@ -1,0 +1,1 @@
+turnout_pytest(cli test_cli.py)
