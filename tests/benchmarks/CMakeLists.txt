@@ -1,2 +1,5 @@
 add_executable(cpu_step_benchmark cpu_step_benchmark.cc)
 target_link_libraries(cpu_step_benchmark PRIVATE turnout_cpu turnout_model)
+
+add_executable(api_benchmark api_benchmark.cc)
+target_link_libraries(api_benchmark PRIVATE turnout_api turnout_scripted_backend)
