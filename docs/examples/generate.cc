@@ -10,7 +10,7 @@
 
 namespace {
 
-namespace pb = turnout::v1;
+namespace v1 = turnout::v1;
 
 void Prepare(grpc::ClientContext& context) {
   context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(120));
@@ -19,21 +19,21 @@ void Prepare(grpc::ClientContext& context) {
   }
 }
 
-grpc::Status PrintWhole(pb::Inference::Stub& stub, const pb::GenerateRequest& request) {
+grpc::Status PrintWhole(v1::Inference::Stub& stub, const v1::GenerateRequest& request) {
   grpc::ClientContext context;
   Prepare(context);
-  pb::GenerateResponse response;
+  v1::GenerateResponse response;
   grpc::Status status = stub.Generate(&context, request, &response);
   if (status.ok()) std::cout << response.choices(0).text() << "\n";
   return status;
 }
 
-grpc::Status PrintStreamed(pb::Inference::Stub& stub, const pb::GenerateRequest& request) {
+grpc::Status PrintStreamed(v1::Inference::Stub& stub, const v1::GenerateRequest& request) {
   grpc::ClientContext context;
   Prepare(context);
   const auto stream = stub.GenerateStream(&context, request);
-  for (pb::GenerateResponse response; stream->Read(&response);) {
-    for (const pb::Choice& piece : response.choices()) std::cout << piece.text() << std::flush;
+  for (v1::GenerateResponse response; stream->Read(&response);) {
+    for (const v1::Choice& piece : response.choices()) std::cout << piece.text() << std::flush;
     if (response.has_usage()) std::cout << "\n" << response.usage().completion_tokens() << " tokens\n";
   }
   return stream->Finish();
@@ -46,15 +46,15 @@ int main(int argc, char** argv) {
     std::cerr << "Usage: generate_example HOST:PORT QUESTION\n";
     return 2;
   }
-  pb::GenerateRequest request;
-  pb::Message& message = *request.add_prompts()->mutable_chat()->add_messages();
+  v1::GenerateRequest request;
+  v1::Message& message = *request.add_prompts()->mutable_chat()->add_messages();
   message.set_role("user");
   message.set_content(argv[2]);
   request.mutable_sampling()->set_temperature(0.7F);
   request.mutable_sampling()->set_seed(1);
   request.set_max_tokens(64);
 
-  const auto stub = pb::Inference::NewStub(grpc::CreateChannel(argv[1], grpc::InsecureChannelCredentials()));
+  const auto stub = v1::Inference::NewStub(grpc::CreateChannel(argv[1], grpc::InsecureChannelCredentials()));
   grpc::Status status = PrintWhole(*stub, request);
   if (status.ok()) status = PrintStreamed(*stub, request);
   if (!status.ok()) std::cerr << status.error_message() << "\n";
