@@ -37,11 +37,14 @@ absl::StatusOr<std::unique_ptr<ApiServer>> ApiServer::Start(const ApiOptions& op
   const int cores = static_cast<int>(std::thread::hardware_concurrency());
   // Even on two cores, a few long prompts should not hold up the short ones behind them.
   std::unique_ptr<Parts> parts(new Parts{.work = WorkQueue(std::clamp(cores / 2, 4, 16))});
-  ASSIGN_OR_RETURN(parts->http, HttpServer::Start({.host = options.host,
-                                                   .port = options.http_port,
-                                                   .threads = std::clamp(cores / 4, 1, 4),
-                                                   .max_body_bytes = kMaxRequestBytes},
-                                                  MakeGateway(inference, parts->work, options.cors_origins)));
+  ASSIGN_OR_RETURN(parts->http,
+                   HttpServer::Start({.host = options.host,
+                                      .port = options.http_port,
+                                      .threads = std::clamp(cores / 4, 1, 4),
+                                      .max_body_bytes = kMaxRequestBytes,
+                                      .idle_timeout = std::chrono::seconds(options.idle_timeout_seconds),
+                                      .healthy = [&inference] { return inference.Readiness().ok(); }},
+                                     MakeGateway(inference, parts->work, options.cors_origins)));
   // gRPC does not say why it cannot listen.
   RETURN_IF_ERROR(CheckCanListen(options.host, options.grpc_port));
   ASSIGN_OR_RETURN(parts->grpc, GrpcServer::Start(absl::StrCat(parts->http->host(), ":", options.grpc_port),

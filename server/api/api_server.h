@@ -17,6 +17,8 @@ struct ApiOptions {
   int grpc_port = 50051;
   // Web pages that may call the HTTP API, such as "http://localhost:3000", or "*" for all.
   std::vector<std::string> cors_origins;
+  // Longer than a proxy's, so that the proxy is the one to close an idle HTTP connection.
+  int idle_timeout_seconds = 900;
 };
 
 class ApiServer {

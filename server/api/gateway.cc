@@ -44,6 +44,7 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
 
   void Start(const std::vector<std::string>& cors_origins) {
     AddCommonHeaders(cors_origins);
+    if (request_.refusal_status == 429) return FailIfError(absl::ResourceExhaustedError(request_.refusal));
     if (request_.refusal_status != 0) return Reply(request_.refusal_status, RefusalJson(request_.refusal));
     if (request_.method == "OPTIONS") return responder_->Reply(204, std::move(headers_), "");
 

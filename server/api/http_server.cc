@@ -1,6 +1,7 @@
 #include "server/api/http_server.h"
 
 #include <array>
+#include <atomic>
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
@@ -32,9 +33,17 @@ using Acceptor = Tcp::acceptor::rebind_executor<Executor>::other;
 using Timer = asio::steady_timer::rebind_executor<Executor>::other;
 
 constexpr size_t kMaxHeaderBytes = 64 << 10;
-// How long a closing connection goes on: to finish its reply at shutdown, or to take the rest of a refused
-// body.
-constexpr auto kClosingTime = std::chrono::seconds(2);
+// For a reply in progress at shutdown.
+constexpr auto kFinishingTime = std::chrono::seconds(2);
+// For a client to send the rest of a refused request, and then read why.
+constexpr auto kLingeringTime = std::chrono::seconds(30);
+
+// What a server's connections have in common.
+struct Shared {
+  const HttpOptions options;
+  const HttpHandler handler;
+  std::atomic<size_t> arriving_bytes = 0;
+};
 
 class Connection;
 
@@ -49,11 +58,11 @@ struct Loop {
 
 class Connection final : public HttpResponder, public std::enable_shared_from_this<Connection> {
  public:
-  Connection(Socket socket, Loop& loop, const HttpOptions& options, const HttpHandler& handler)
+  Connection(Socket socket, Loop& loop, Shared& shared)
       : keep_running_(loop.context.get_executor()),
         loop_(loop),
-        options_(options),
-        handler_(handler),
+        shared_(shared),
+        options_(shared.options),
         socket_(std::move(socket)),
         timer_(loop.context) {}
 
@@ -71,7 +80,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   void Stop() {
     if (state_ != State::kAnswering) return Close();
     keep_alive_ = false;
-    CloseSoon();
+    CloseAfter(kFinishingTime);
   }
 
   void Reply(int status, HttpHeaders headers, std::string body) override {
@@ -166,9 +175,14 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
       }
     }
     input_.erase(0, used);
+    arriving_bytes_ += used;
+    const bool no_room = (shared_.arriving_bytes += used) > options_.max_arriving_bytes;
     // Beast bounds the header, but not the lines between a body's chunks.
-    if (error == http::error::need_more)
+    if (error == http::error::need_more) {
       error = input_.size() > kMaxHeaderBytes ? http::error::header_limit : error_code();
+    }
+    if (!error && no_room && parser_->is_header_done() && !parser_->is_done())
+      error = http::error::buffer_overflow;
     if (error || parser_->is_done()) HandOver(error);
   }
 
@@ -188,6 +202,9 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     } else if (error == http::error::header_limit) {
       request.refusal_status = 431;
       request.refusal = absl::StrCat("The headers are over the limit of ", kMaxHeaderBytes, " bytes");
+    } else if (error == http::error::buffer_overflow) {
+      request.refusal_status = 429;
+      request.refusal = "Too many large requests are arriving at once. Try again later";
     } else if (error) {
       request.refusal_status = 400;
       request.refusal = absl::StrCat("This is not valid HTTP/1.1: ", error.message());
@@ -197,7 +214,8 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     head_only_ = message.method() == http::verb::head;
     state_ = State::kAnswering;
     parser_.reset();
-    handler_(std::move(request), shared_from_this());
+    shared_.arriving_bytes -= std::exchange(arriving_bytes_, 0);
+    shared_.handler(std::move(request), shared_from_this());
   }
 
   void QueueHead(int status, const HttpHeaders& headers) {
@@ -246,13 +264,13 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     state_ = State::kLingering;
     error_code ignored;
     std::ignore = socket_.shutdown(Socket::shutdown_send, ignored);
-    CloseSoon();
+    CloseAfter(kLingeringTime);
     Read();
   }
 
-  void CloseSoon() {
+  void CloseAfter(Clock::duration delay) {
     closing_ = true;
-    timer_.expires_after(kClosingTime);
+    timer_.expires_after(delay);
     timer_.async_wait([this, self = shared_from_this()](error_code cancelled) {
       if (!cancelled) Close();
     });
@@ -264,7 +282,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     const bool idle = state_ == State::kReading && !parser_->got_some();
     if (state_ == State::kReading || !writing_.empty()) {
       if (silence > (idle ? options_.idle_timeout : options_.stall_timeout)) return Close();
-    } else if (streaming_ && silence >= options_.tick) {
+    } else if (streaming_ && silence >= options_.tick && options_.healthy()) {
       QueueEvents(": waiting\n\n");
       Flush();
     }
@@ -276,6 +294,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     const std::shared_ptr<Connection> self = shared_from_this();
     state_ = State::kClosed;
     loop_.connections.erase(this);
+    shared_.arriving_bytes -= std::exchange(arriving_bytes_, 0);
     error_code ignored;
     std::ignore = socket_.close(ignored);
     timer_.cancel();
@@ -286,8 +305,8 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   // Another thread may hold this responder after the socket has closed, and the loop must outlast it.
   asio::executor_work_guard<Executor> keep_running_;
   Loop& loop_;
+  Shared& shared_;
   const HttpOptions& options_;
-  const HttpHandler& handler_;
   Socket socket_;
   Timer timer_;
   State state_ = State::kReading;
@@ -297,6 +316,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   std::array<char, 16 << 10> chunk_;
   bool reading_ = false;
   std::string input_;
+  size_t arriving_bytes_ = 0;  // What the parser holds.
   std::optional<http::request_parser<http::string_body>> parser_;
 
   bool keep_alive_ = false;
@@ -335,9 +355,8 @@ absl::Status Listen(const std::string& host, int port, Acceptor& acceptor) {
 class Server final : public HttpServer {
  public:
   Server(HttpOptions options, HttpHandler handler)
-      : options_(std::move(options)),
-        handler_(std::move(handler)),
-        loops_(options_.threads),
+      : shared_{.options = std::move(options), .handler = std::move(handler)},
+        loops_(shared_.options.threads),
         acceptor_(loops_[0].context),
         retry_(loops_[0].context) {}
 
@@ -352,7 +371,7 @@ class Server final : public HttpServer {
   }
 
   absl::Status Open() {
-    RETURN_IF_ERROR(Listen(options_.host, options_.port, acceptor_));
+    RETURN_IF_ERROR(Listen(shared_.options.host, shared_.options.port, acceptor_));
     endpoint_ = acceptor_.local_endpoint();
     asio::post(loops_[0].context, [this] { Accept(); });
     return absl::OkStatus();
@@ -371,7 +390,7 @@ class Server final : public HttpServer {
     acceptor_.async_accept(loop.context.get_executor(), [this, &loop](error_code error, Socket socket) {
       if (!acceptor_.is_open()) return;
       if (!error) {
-        std::make_shared<Connection>(std::move(socket), loop, options_, handler_)->Start();
+        std::make_shared<Connection>(std::move(socket), loop, shared_)->Start();
         return Accept();
       }
       // Most likely there is no file descriptor left. Trying again at once would spin.
@@ -392,8 +411,7 @@ class Server final : public HttpServer {
     }
   }
 
-  const HttpOptions options_;
-  const HttpHandler handler_;
+  Shared shared_;
   std::vector<Loop> loops_;
   Acceptor acceptor_;
   Timer retry_;

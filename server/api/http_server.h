@@ -50,12 +50,16 @@ struct HttpOptions {
   int port = 0;
   int threads = 1;
   size_t max_body_bytes = 0;
-  // Longer than a proxy's, so that the proxy is the one to close an idle connection.
-  std::chrono::milliseconds idle_timeout = std::chrono::minutes(15);
+  // For all the requests that are partly received.
+  size_t max_arriving_bytes = size_t{1} << 30;
+  std::chrono::milliseconds idle_timeout{0};
   // For a client that stops sending its request or reading its reply.
   std::chrono::milliseconds stall_timeout = std::chrono::seconds(60);
-  // How often timeouts are checked. An event stream that was silent for a whole tick gets a comment line.
+  // How often timeouts are checked.
   std::chrono::milliseconds tick = std::chrono::seconds(5);
+  // While this holds, an event stream that was silent for a tick gets a comment line. When it does not, the
+  // client's own timeout is left to run.
+  std::function<bool()> healthy;
 };
 
 class HttpServer {

@@ -33,11 +33,12 @@ class JsonField {
   const Json& json() const { return *value_; }
 
   JsonField operator[](std::string_view key) const;
-  // Visits an array's items.
+  // Visits an array's items. Each may become an object far larger than its JSON, so their number is bounded.
   template <typename Visitor>
   void ForEach(Visitor visit) const {
     if (!Expect(is_array(), "a list")) return;
     const boost::json::array& items = value_->get_array();
+    if (items.size() > 100'000) Fail("may hold up to 100000 items");
     for (size_t i = 0; i < items.size() && error_->ok(); ++i) visit(Item(items[i], i));
   }
 

@@ -153,6 +153,7 @@ void ReadMessage(const JsonField& field, v1::Message& message) {
   message.set_tool_call_id(field["tool_call_id"].String().value_or(""));
   const JsonField reasoning = field[field["reasoning_content"].present() ? "reasoning_content" : "reasoning"];
   message.set_reasoning_content(reasoning.String().value_or(""));
+  if (field["function_call"].is_set()) field["function_call"].Fail("is not supported: use tool_calls");
   field["tool_calls"].ForEach([&](const JsonField& call) { ReadToolCall(call, *message.add_tool_calls()); });
 }
 

@@ -16,8 +16,10 @@ namespace turnout {
 namespace {
 
 constexpr int kMaxChoices = 128;
+// Each choice holds its own copy of these.
+constexpr int kMaxBiasedTokens = 65536;
 constexpr int kMaxStopStrings = 256;
-constexpr size_t kMaxStopBytes = 4096;
+constexpr size_t kMaxStopBytes = 16384;
 constexpr int kMaxStopTokens = 1024;
 constexpr size_t kMaxSaltBytes = 1024;
 constexpr int kMaxInt = std::numeric_limits<int32_t>::max();
@@ -63,10 +65,11 @@ absl::StatusOr<std::vector<int32_t>> EncodeChat(const ChatTemplate& chat_templat
 }
 
 absl::Status CheckStopStrings(const v1::GenerateRequest& request) {
-  const auto too_long = [](const std::string& stop) { return stop.size() > kMaxStopBytes; };
-  if (request.stop_size() > kMaxStopStrings || std::ranges::any_of(request.stop(), too_long)) {
-    return FieldError(
-        "stop", absl::StrCat("may hold up to ", kMaxStopStrings, " strings of ", kMaxStopBytes, " bytes"));
+  size_t bytes = 0;
+  for (const std::string& stop : request.stop()) bytes += stop.size();
+  if (request.stop_size() > kMaxStopStrings || bytes > kMaxStopBytes) {
+    return FieldError("stop", absl::StrCat("may hold up to ", kMaxStopStrings, " strings, of ", kMaxStopBytes,
+                                           " bytes in all"));
   }
   return absl::OkStatus();
 }
@@ -166,6 +169,9 @@ absl::StatusOr<SamplingSettings> RequestRules::LowerSampling(const v1::Sampling&
     settings.top_p = 1;
     settings.temperature = 0;
   }
+  if (sampling.logit_bias_size() > kMaxBiasedTokens) {
+    return FieldError("logit_bias", absl::StrCat("may hold up to ", kMaxBiasedTokens, " ids"));
+  }
   for (const auto& [token, bias] : sampling.logit_bias()) {
     RETURN_IF_ERROR(CheckTokens("logit_bias", {&token, 1}));
     RETURN_IF_ERROR(CheckRange("logit_bias", bias, -100, 100));
@@ -187,7 +193,8 @@ absl::StatusOr<TokenRequest> RequestRules::LowerSettings(const v1::GenerateReque
   if (request.cache_salt().size() > kMaxSaltBytes) {
     return FieldError("cache_salt", absl::StrCat("may be up to ", kMaxSaltBytes, " bytes long"));
   }
-  TokenRequest settings{.stop_tokens = {request.stop_token_ids().begin(), request.stop_token_ids().end()},
+  TokenRequest settings{.min_tokens = request.min_tokens(),
+                        .stop_tokens = {request.stop_token_ids().begin(), request.stop_token_ids().end()},
                         .top_logprobs = request.logprobs(),
                         .prompt_logprobs = request.echo() && request.has_logprobs()};
   RETURN_IF_ERROR(CheckTokens("stop_token_ids", settings.stop_tokens));
@@ -222,7 +229,6 @@ absl::StatusOr<std::vector<TokenRequest>> RequestRules::Lower(const v1::Generate
                                         limits_.max_requests));
   }
   ASSIGN_OR_RETURN(TokenRequest choice, LowerSettings(request));
-  choice.min_tokens = request.min_tokens();
 
   std::vector<TokenRequest> choices;
   for (const v1::Prompt& prompt : request.prompts()) {

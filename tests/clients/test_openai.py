@@ -243,6 +243,7 @@ def test_describes_the_model_and_its_tokenizer(client, server, tokenizer):
         (complete, {"prompt": [-1]}, "prompt"),
         (complete, {"suffix": "end"}, "suffix"),
         (complete, {"best_of": 2}, "best_of"),
+        (complete, {"stop": [""] * 100_001}, "stop"),
     ],
 )
 def test_a_bad_field_is_a_400_that_names_it(client, call, body, param, stream):

@@ -65,6 +65,10 @@ Action AddServe(CLI::App& command) {
   Repeatable(AddApiKey(command, flags->coordinator.api_keys, "A key that clients must send; repeatable"));
   Repeatable(command.add_option("--cors-origin", flags->api.cors_origins,
                                 "A web origin that may call the HTTP API, or *; repeatable"));
+  command
+      .add_option("--idle-timeout-seconds", flags->api.idle_timeout_seconds,
+                  "How long an idle HTTP connection stays open")
+      ->check(CLI::Range(1, 86400));
   command.add_option("--device", layout.device, kDevices);
   command.add_option("--threads", layout.threads, "CPU threads for each worker; 0 shares out the cores")
       ->check(CLI::Range(0, kMaxThreads));

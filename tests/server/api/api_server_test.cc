@@ -23,6 +23,9 @@
 namespace turnout {
 namespace {
 
+using std::chrono_literals::operator""h;
+using std::chrono_literals::operator""ms;
+using std::chrono_literals::operator""s;
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 using ::testing::Not;
@@ -223,14 +226,34 @@ TEST_F(ApiServerTest, ShuttingDownEndsEveryConnection) {
   EXPECT_EQ(idle.ReadUntil("<closed>"), "<closed>");
 }
 
-TEST(HttpServerTest, ClosesSilentConnectionsAndCommentsOnQuietStreams) {
-  using std::chrono_literals::operator""ms;
+TEST(HttpServerTest, BoundsTheBytesOfRequestsThatAreStillArriving) {
+  const auto answer = [](const HttpRequest& request, const std::shared_ptr<HttpResponder>& responder) {
+    responder->Reply(request.refusal.empty() ? 200 : request.refusal_status, {}, "{}");
+  };
   const auto server =
-      HttpServer::Start({.host = "127.0.0.1", .idle_timeout = 500ms, .stall_timeout = 500ms, .tick = 10ms},
-                        [](const HttpRequest&, const std::shared_ptr<HttpResponder>& responder) {
-                          responder->StartEvents({});
-                        })
+      HttpServer::Start(
+          {.host = "127.0.0.1", .max_body_bytes = 1 << 20, .max_arriving_bytes = 100'000, .idle_timeout = 1h},
+          answer)
           .value();
+  EXPECT_THAT(Client(server->port()).Post("/", std::string(200'000, 'a')).ReadUntil("}"),
+              StartsWith("HTTP/1.1 429"));
+  Client client(server->port());
+  for (int i = 0; i < 5; ++i) {
+    EXPECT_THAT(client.Post("/", std::string(90'000, 'a')).ReadUntil("}"), StartsWith("HTTP/1.1 200"));
+  }
+}
+
+TEST(HttpServerTest, ClosesSilentConnectionsAndCommentsOnQuietStreams) {
+  const auto answer = [](const HttpRequest&, const std::shared_ptr<HttpResponder>& responder) {
+    responder->StartEvents({});
+  };
+  const HttpOptions options{.host = "127.0.0.1",
+                            .threads = 3,
+                            .idle_timeout = 1s,
+                            .stall_timeout = 1s,
+                            .tick = 10ms,
+                            .healthy = [] { return true; }};
+  const auto server = HttpServer::Start(options, answer).value();
   Client quiet(server->port());
   quiet.Get("/");
   Client idle(server->port());

@@ -258,7 +258,7 @@ TEST_F(CoordinatorTest, NamesTheBadFieldAndSubmitsNothing) {
       {"max_tokens", "max_tokens: -1"},
       {"min_tokens", "max_tokens: 1 min_tokens: 2"},
       {"logprobs", "logprobs: 21"},
-      {"stop", absl::StrCat("stop: '", std::string(5000, 'a'), "'")},
+      {"stop", absl::StrCat("stop: '", std::string(20'000, 'a'), "'")},
       {"stop_token_ids", "stop_token_ids: 261"},
       {"temperature", "sampling { temperature: nan }"},
       {"top_k", "sampling { top_k: -2 }"},
