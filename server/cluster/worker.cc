@@ -132,7 +132,7 @@ absl::Status RunWorker(const WorkerOptions& options, const BackendFactory& make_
     return absl::InvalidArgumentError(
         absl::StrCat("a worker's role is \"attention\" or \"expert\", not \"", options.role, "\""));
   }
-  const std::unique_ptr<CoordinatorStream> coordinator = JoinCluster(options.join, options.secret);
+  ASSIGN_OR_RETURN(const auto coordinator, JoinCluster(options.join, options.secret));
   worker::WorkerMessage hello;
   hello.mutable_hello()->set_role(options.role);
   hello.mutable_hello()->set_pid(getpid());

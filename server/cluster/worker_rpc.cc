@@ -2,7 +2,6 @@
 
 #include <arpa/inet.h>
 
-#include <algorithm>
 #include <chrono>
 #include <string_view>
 #include <utility>
@@ -15,6 +14,7 @@
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
+#include "spdlog/spdlog.h"
 #include "turnout/worker.grpc.pb.h"
 
 namespace turnout {
@@ -38,6 +38,16 @@ grpc::Status ToGrpc(const absl::Status& status) {
 }
 
 std::string HostOf(const std::string& address) { return address.substr(0, address.rfind(':')); }
+
+absl::Status CheckAddress(const std::string& address) {
+  const size_t colon = address.rfind(':');
+  uint32_t port = 0;
+  if (colon != std::string::npos && absl::SimpleAtoi(address.substr(colon + 1), &port) &&
+      port <= UINT16_MAX) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat("\"", address, "\" is not of the form HOST:PORT"));
+}
 
 absl::Status CheckSecret(const grpc::ServerContext& context, std::string_view secret) {
   if (secret.empty()) return absl::OkStatus();
@@ -69,11 +79,7 @@ class GrpcPort final : public WorkerPort {
   static absl::StatusOr<std::unique_ptr<WorkerPort>> Open(const std::string& address,
                                                           const std::string& secret,
                                                           std::unique_ptr<grpc::Service> service) {
-    int port = 0;
-    const size_t colon = address.rfind(':');
-    if (colon == std::string::npos || !absl::SimpleAtoi(address.substr(colon + 1), &port)) {
-      return absl::InvalidArgumentError(absl::StrCat("\"", address, "\" is not of the form HOST:PORT"));
-    }
+    RETURN_IF_ERROR(CheckAddress(address));
     if (secret.empty() && !IsLoopback(address)) {
       return absl::FailedPreconditionError(absl::StrCat(
           "a worker port on ", address, " is beyond loopback, so TURNOUT_CLUSTER_SECRET must be set"));
@@ -85,6 +91,7 @@ class GrpcPort final : public WorkerPort {
     if (!IsLoopback(address)) {
       for (const auto& [key, value] : kKeepAlive) builder.AddChannelArgument(key, value);
     }
+    int port = 0;
     builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
     builder.RegisterService(service.get());
     auto result = std::make_unique<GrpcPort>();
@@ -143,8 +150,8 @@ class ClusterService final : public worker::Cluster::Service {
 
 class GrpcCoordinatorStream final : public CoordinatorStream {
  public:
-  GrpcCoordinatorStream(const std::string& address, const std::string& secret)
-      : stub_(worker::Cluster::NewStub(OpenChannel(address))) {
+  GrpcCoordinatorStream(const std::shared_ptr<grpc::Channel>& channel, const std::string& secret)
+      : stub_(worker::Cluster::NewStub(channel)) {
     context_.set_wait_for_ready(true);
     context_.AddMetadata(kSecretKey, secret);
     call_ = stub_->Join(&context_);
@@ -251,8 +258,14 @@ absl::StatusOr<std::unique_ptr<WorkerPort>> ListenForRows(
   return GrpcPort::Open(address, secret, std::make_unique<ExpertService>(secret, std::move(run)));
 }
 
-std::unique_ptr<CoordinatorStream> JoinCluster(const std::string& address, const std::string& secret) {
-  return std::make_unique<GrpcCoordinatorStream>(address, secret);
+absl::StatusOr<std::unique_ptr<CoordinatorStream>> JoinCluster(const std::string& address,
+                                                               const std::string& secret) {
+  RETURN_IF_ERROR(CheckAddress(address));
+  const std::shared_ptr<grpc::Channel> channel = OpenChannel(address);
+  if (!channel->WaitForConnected(std::chrono::system_clock::now() + std::chrono::seconds(2))) {
+    spdlog::info("Waiting for the coordinator at {}", address);
+  }
+  return std::make_unique<GrpcCoordinatorStream>(channel, secret);
 }
 
 absl::StatusOr<std::unique_ptr<ExpertLink>> ConnectToExperts(const std::string& address,

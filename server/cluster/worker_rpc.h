@@ -55,7 +55,8 @@ absl::StatusOr<std::unique_ptr<WorkerPort>> ListenForRows(
     std::function<absl::StatusOr<std::string>(const ExpertBatch&)> run);
 
 // Waits until the coordinator can be reached.
-std::unique_ptr<CoordinatorStream> JoinCluster(const std::string& address, const std::string& secret);
+absl::StatusOr<std::unique_ptr<CoordinatorStream>> JoinCluster(const std::string& address,
+                                                               const std::string& secret);
 absl::StatusOr<std::unique_ptr<ExpertLink>> ConnectToExperts(const std::string& address,
                                                              const std::string& secret);
 

@@ -76,9 +76,9 @@ TEST_F(WorkerProcesses, EachHoldsItsOwnExpertsAndNoneOutlivesTheLayout) {
 
 TEST_F(WorkerProcesses, TheyDieWithAKilledCoordinator) {
   ASSERT_EQ(prctl(PR_SET_CHILD_SUBREAPER, 1), 0);
+  const std::string command = absl::StrCat("exec '", REFERENCE_WORKER, "' '", options_.folder.string(), "'");
   // NOLINTNEXTLINE(bugprone-command-processor): both paths are the test's own.
-  FILE* output =
-      popen(absl::StrCat("exec '", REFERENCE_WORKER, "' '", options_.folder.string(), "'").c_str(), "r");
+  FILE* output = popen(command.c_str(), "r");
   std::vector<pid_t> pids;
   for (char line[32]; fgets(line, sizeof(line), output) != nullptr;) pids.push_back(std::stoi(line));
   pclose(output);
@@ -162,6 +162,10 @@ TEST(Joining, AWorkerNeedsTheSecretAndAVacancy) {
   layout->reset();
   EXPECT_EQ(expert.get(), absl::OkStatus());
   EXPECT_EQ(attention.get(), absl::OkStatus());
+}
+
+TEST(Joining, AnAddressWithoutAPortIsRefusedRatherThanAwaited) {
+  EXPECT_THAT(RunWorker({.join = "localhost"}, MakeReference).message(), HasSubstr("HOST:PORT"));
 }
 
 TEST(Joining, OnlyLoopbackCountsAsLoopback) {
