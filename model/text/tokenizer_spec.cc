@@ -23,6 +23,8 @@ constexpr int64_t kMaxTokenId = 1 << 22;
 constexpr size_t kMaxSteps = 64;
 constexpr std::string_view kGpt2Pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+// Digits follows Unicode 17, while regular expressions, there and here, follow Unicode 16.
+constexpr std::string_view kNumeral = R"([\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])";
 
 absl::Status Unsupported(std::string_view what, const Json& value) {
   return absl::UnimplementedError(absl::StrCat(what, " ", value.dump().substr(0, 200), " is not supported"));
@@ -149,7 +151,8 @@ absl::Status ReadPreTokenizer(const Json& root, TokenizerSpec& spec) {
         RETURN_IF_ERROR(AddSplit(kGpt2Pattern, spec));
       }
     } else if (type == "Digits") {
-      RETURN_IF_ERROR(AddSplit(step->value("individual_digits", false) ? R"(\p{N})" : R"(\p{N}+)", spec));
+      RETURN_IF_ERROR(
+          AddSplit(absl::StrCat(kNumeral, step->value("individual_digits", false) ? "" : "+"), spec));
     } else if (type == "Split") {
       RETURN_IF_ERROR(ReadSplit(*step, spec));
     } else if (type == "Metaspace") {

@@ -104,6 +104,7 @@ class Parser {
     if (tag == "for") return For();
     if (tag == "set") return Set();
     if (tag == "macro") return Macro();
+    if (tag == "filter") return FilterBlock();
     // The tag marks what a model is trained on, which changes no text.
     if (tag == "generation") return Capture("endgeneration");
     if (tag != "break" && tag != "continue") Fail("the tag '", tag, "' is misplaced or not supported");
@@ -159,6 +160,12 @@ class Parser {
     Add(node, Tuple(&Parser::Target));
     Add(node, Accept("=") ? Tuple(&Parser::Expression) : Capture("endset"));
     return node;
+  }
+
+  Node FilterBlock() {
+    Node filter = FilterOf({});
+    filter.children[0] = Capture("endfilter");
+    return filter;
   }
 
   Node Target() {
@@ -245,15 +252,16 @@ class Parser {
   Node Filtered() {
     Node node = Signed();
     while (AtAny({"|", "is"})) {
-      if (Next().text == "is") {
-        node = TestOf(std::move(node));
-        continue;
-      }
-      node = Make(kFilter, Name(), std::move(node));
-      GetFilter(node.name);
-      if (Accept("(")) CallArguments(node);
+      node = Next().text == "is" ? TestOf(std::move(node)) : FilterOf(std::move(node));
     }
     return node;
+  }
+
+  Node FilterOf(Node input) {
+    Node filter = Make(kFilter, Name(), std::move(input));
+    GetFilter(filter.name);
+    if (Accept("(")) CallArguments(filter);
+    return filter;
   }
 
   Node TestOf(Node input) {
