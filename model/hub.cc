@@ -194,6 +194,7 @@ absl::Status Explained(std::string_view model, std::string_view missing,
   if (status.ok()) return status;
   std::string_view hint;
   if (absl::IsNotFound(status)) hint = missing;
+  if (absl::IsUnavailable(status)) hint = "; check the network and run again, which resumes the download";
   if (absl::IsPermissionDenied(status))
     hint = "; check the name, and set HF_TOKEN if the model is gated or private";
   return absl::Status(status.code(), absl::StrCat("cannot get ", model, ": ", status.message(), hint));

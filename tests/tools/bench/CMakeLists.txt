@@ -1,0 +1,1 @@
+turnout_pytest(bench test_bench.py)
