@@ -149,7 +149,8 @@ class CoordinatorImpl final : public Coordinator {
   absl::StatusOr<v1::TokenizeResponse> Tokenize(std::string_view authorization,
                                                 const v1::TokenizeRequest& request) override {
     RETURN_IF_ERROR(Open(authorization, request.model()).status());
-    ASSIGN_OR_RETURN(const std::vector<int32_t> tokens, rules_->Encode(request.prompt()));
+    ASSIGN_OR_RETURN(const std::vector<int32_t> tokens,
+                     rules_->Encode(request.prompt(), RequestRules::Length::kAny));
     v1::TokenizeResponse response;
     response.mutable_token_ids()->Assign(tokens.begin(), tokens.end());
     response.set_max_model_len(limits_.context_tokens);

@@ -50,12 +50,12 @@ std::string MessagesJson(const v1::Chat& chat) {
   return messages.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-absl::StatusOr<std::vector<int32_t>> EncodeChat(const ChatTemplate& chat_template, const v1::Chat& chat) {
+absl::StatusOr<MarkedText> RenderChat(const ChatTemplate& chat_template, const v1::Chat& chat) {
   if (chat.messages().empty()) return FieldError("messages", "must not be empty");
   for (const v1::Message& message : chat.messages()) {
     if (message.role().empty()) return FieldError("messages", "must each have a role");
   }
-  return chat_template.Encode(
+  return chat_template.Render(
       {.messages_json = MessagesJson(chat),
        .tools_json = chat.tools_json(),
        .kwargs_json = chat.template_kwargs_json(),
@@ -72,6 +72,25 @@ absl::Status CheckStopStrings(const v1::GenerateRequest& request) {
                                            " bytes in all"));
   }
   return absl::OkStatus();
+}
+
+// `needs` says how many tokens the request takes.
+absl::Status ContextOverflow(int context_tokens, std::string_view needs) {
+  return absl::InvalidArgumentError(absl::StrCat(kContextOverflow, " ", context_tokens,
+                                                 " tokens. However, the request needs ", needs,
+                                                 ". Shorten the prompt or lower max_tokens"));
+}
+
+// Tokenizing all of a huge text takes seconds, when its start may be enough to show that it cannot fit.
+absl::Status RefuseHopelessText(const Tokenizer& tokenizer, const MarkedText& text, int context_tokens) {
+  const size_t start_bytes = std::max<size_t>(size_t{16} * context_tokens, 1 << 20);
+  if (text.size() < 2 * start_bytes) return absl::OkStatus();
+  const size_t end = start_bytes - UnfinishedUtf8Bytes(std::string_view(text.str()).substr(0, start_bytes));
+  ASSIGN_OR_RETURN(const std::vector<int32_t> tokens, tokenizer.Encode(text.Slice(0, end), false));
+  // The margin covers tokens that would have merged across the cut.
+  if (std::ssize(tokens) <= int64_t{2} * context_tokens) return absl::OkStatus();
+  return ContextOverflow(context_tokens, absl::StrCat(tokens.size(), " for the first ", end,
+                                                      " of the prompt's ", text.size(), " bytes alone"));
 }
 
 v1::Sampling DefaultSampling(const GenerationConfig& config) {
@@ -123,13 +142,19 @@ absl::Status RequestRules::CheckTokens(std::string_view field, std::span<const i
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<int32_t>> RequestRules::Encode(const v1::Prompt& prompt) const {
+absl::StatusOr<std::vector<int32_t>> RequestRules::Encode(const v1::Prompt& prompt, Length length) const {
   std::vector<int32_t> tokens;
-  if (prompt.has_text()) {
-    const bool add_special_tokens = !prompt.has_add_special_tokens() || prompt.add_special_tokens();
-    ASSIGN_OR_RETURN(tokens, model_.tokenizer.Encode(prompt.text(), add_special_tokens));
-  } else if (prompt.has_chat()) {
-    ASSIGN_OR_RETURN(tokens, EncodeChat(model_.chat_template, prompt.chat()));
+  if (prompt.has_text() || prompt.has_chat()) {
+    ASSIGN_OR_RETURN(const MarkedText text, prompt.has_text()
+                                                ? MarkedText(prompt.text())
+                                                : RenderChat(model_.chat_template, prompt.chat()));
+    if (length == Length::kMustFit) {
+      RETURN_IF_ERROR(RefuseHopelessText(model_.tokenizer, text, limits_.context_tokens));
+    }
+    // A chat's BOS comes from its template.
+    const bool add_special_tokens =
+        prompt.has_text() && (!prompt.has_add_special_tokens() || prompt.add_special_tokens());
+    ASSIGN_OR_RETURN(tokens, model_.tokenizer.Encode(text, add_special_tokens));
   } else if (prompt.has_token_ids()) {
     tokens.assign(prompt.token_ids().ids().begin(), prompt.token_ids().ids().end());
   } else {
@@ -213,10 +238,9 @@ absl::StatusOr<int> RequestRules::OutputLimit(const v1::GenerateRequest& request
   const bool flexible = !request.has_max_tokens() || request.fit_max_tokens();
   const int64_t least = flexible ? std::min<int64_t>(most, std::max(request.min_tokens(), 1)) : most;
   if (least <= room) return std::min(most, room);
-  return absl::InvalidArgumentError(
-      absl::StrCat(kContextOverflow, " ", limits_.context_tokens, " tokens. However, the request needs ",
-                   prompt_tokens + least, ": ", prompt_tokens, " in the prompt and ", least,
-                   " for the reply. Shorten the prompt or lower max_tokens"));
+  return ContextOverflow(limits_.context_tokens,
+                         absl::StrCat(prompt_tokens + least, ": ", prompt_tokens, " in the prompt and ",
+                                      least, " for the reply"));
 }
 
 absl::StatusOr<std::vector<TokenRequest>> RequestRules::Lower(const v1::GenerateRequest& request) const {
@@ -232,7 +256,7 @@ absl::StatusOr<std::vector<TokenRequest>> RequestRules::Lower(const v1::Generate
 
   std::vector<TokenRequest> choices;
   for (const v1::Prompt& prompt : request.prompts()) {
-    ASSIGN_OR_RETURN(choice.prompt, Encode(prompt));
+    ASSIGN_OR_RETURN(choice.prompt, Encode(prompt, Length::kMustFit));
     if (choice.prompt.empty()) return FieldError("prompt", "must not be empty");
     ASSIGN_OR_RETURN(choice.max_tokens, OutputLimit(request, choice.prompt.size()));
     if (!request.sampling().has_seed()) choice.sampling.seed = absl::Uniform<uint64_t>(absl::BitGen());

@@ -16,11 +16,14 @@ namespace turnout {
 
 class RequestRules {
  public:
+  // With kMustFit, a prompt that is plainly too long for the context may be refused early.
+  enum class Length { kAny, kMustFit };
+
   // `model` must outlive this.
   RequestRules(const ServedModel& model, const TokenLimits& limits);
 
   absl::Status CheckModelName(std::string_view name) const;
-  absl::StatusOr<std::vector<int32_t>> Encode(const v1::Prompt& prompt) const;
+  absl::StatusOr<std::vector<int32_t>> Encode(const v1::Prompt& prompt, Length length) const;
   absl::StatusOr<std::string> Decode(const v1::DetokenizeRequest& request) const;
   // One back-end request for each choice, in order of index, with no id or cache key yet.
   absl::StatusOr<std::vector<TokenRequest>> Lower(const v1::GenerateRequest& request) const;

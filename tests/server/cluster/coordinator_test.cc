@@ -246,6 +246,18 @@ TEST_F(CoordinatorTest, NeverCutsAPromptOrAReplyUnasked) {
   EXPECT_THAT(Refusal(prompt(70)).message(), HasSubstr("70 in the prompt"));
 }
 
+TEST_F(CoordinatorTest, RefusesAHugePromptFromItsStartButStillTokenizesIt) {
+  v1::GenerateRequest request;
+  std::string& text = *request.add_prompts()->mutable_text();
+  for (int i = 0; i < 1'000'000; ++i) text += "鬱";
+  EXPECT_THAT(
+      coordinator_->Generate("", request, kWhole).status().message(),
+      testing::AllOf(StartsWith(kContextOverflow), HasSubstr("first 1048575 of the prompt's 3000000")));
+  v1::TokenizeRequest tokenize;
+  *tokenize.mutable_prompt() = request.prompts(0);
+  EXPECT_EQ(coordinator_->Tokenize("", tokenize).value().token_ids_size(), 3'000'001);
+}
+
 TEST_F(CoordinatorTest, NamesTheBadFieldAndSubmitsNothing) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"n", "n: 0"},
