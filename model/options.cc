@@ -51,6 +51,7 @@ absl::StatusOr<KvFormat> ParseKvFormat(std::string_view name) {
 
 MatrixFormats ChooseFormats(const ModelSpec& spec, std::optional<WeightFormat> weights) {
   const WeightFormat format = weights.value_or(WeightFormat::kBf16);
+  // An int4 head would make the model less accurate than Q4_0 (docs/models.md has the figures).
   const WeightFormat finer = format == WeightFormat::kInt4 ? WeightFormat::kInt8 : format;
   return {.embedding = finer,
           .head = finer,

@@ -27,7 +27,7 @@ struct ModelOptions {
   std::optional<ExpertSet> experts;  // Nothing is all of them; ExpertSet{} is none.
 };
 
-// Refuses a context or experts that the model does not have.
+// Refuses options that the model cannot meet, such as a longer context or other experts than it has.
 absl::Status CheckOptions(const ModelSpec& spec, const ModelOptions& options);
 
 // "auto", "bf16", "int8" or "int4".

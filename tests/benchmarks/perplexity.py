@@ -16,7 +16,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.server_process import serve
 
 
-@torch.no_grad()
 def transformers_logprobs(model: torch.nn.Module, windows: torch.Tensor) -> torch.Tensor:
     scores = [
         model(window[None]).logits[0, :-1].log_softmax(-1).gather(1, window[1:, None]) for window in windows
@@ -24,7 +23,6 @@ def transformers_logprobs(model: torch.nn.Module, windows: torch.Tensor) -> torc
     return torch.cat(scores).flatten()
 
 
-@torch.no_grad()
 def round_to_q4_0(model: torch.nn.Module) -> None:
     """Rounds the layers' matrices as llama.cpp's Q4_0 does. Embedding, head and activations stay exact."""
     for name, parameter in model.named_parameters():
@@ -65,7 +63,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--window-tokens", type=int, default=1024)
     parser.add_argument(
         "--formats",
@@ -83,7 +81,7 @@ def main() -> None:
         parser.error(f"{args.text} has {len(tokens)} tokens, and {needed} are needed")
     windows = torch.tensor(tokens[:needed]).view(args.windows, -1)
 
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).requires_grad_(False)
     exact = transformers_logprobs(model, windows)
 
     def report(name: str, scores: torch.Tensor, memory: str = "| |") -> None:

@@ -39,6 +39,7 @@ int PlainChoice(const std::vector<float>& logits, const Sample& sample) {
     running += mass(floor = kept[i]);
 
   std::vector<double> sums;
+  sums.reserve(scores.size());
   running = 0;
   for (const float score : scores) {
     sums.push_back(running += score >= floor && mass(score) >= sample.min_p ? mass(score) : 0);

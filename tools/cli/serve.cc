@@ -130,6 +130,12 @@ absl::Status Serve(ServeOptions options) {
   const std::unique_ptr<Coordinator> coordinator = Coordinator::Create(options.coordinator);
   ASSIGN_OR_RETURN(const auto server, ApiServer::Start(options.api, *coordinator));
 
+  const std::string address = server->http_address();
+  if (options.coordinator.api_keys.empty() && !address.starts_with("127.") && !address.starts_with("[::1]")) {
+    spdlog::warn("Anyone who can reach {} may use this server; set TURNOUT_API_KEY to require a key",
+                 address);
+  }
+
   const HubOptions hub = HubOptions::FromEnvironment();
   ASSIGN_OR_RETURN(const ModelFiles files, ResolveModel(options.model, hub));
   ASSIGN_OR_RETURN(const ModelSpec spec, ReadModelSpec(files.folder));
