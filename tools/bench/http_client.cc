@@ -25,14 +25,22 @@ using Curl = std::unique_ptr<CURL, decltype(&curl_easy_cleanup)>;
 
 constexpr size_t kQuotedBytes = 300;
 
-// Null if it is missing.
-const Json& Member(const Json& object, const char* key) {
+const Json& Null() {
   static const Json kNull;
-  const auto found = object.find(key);
-  return found == object.end() ? kNull : *found;
+  return kNull;
 }
 
-const Json& First(const Json& array) { return array.is_array() && !array.empty() ? array[0] : array; }
+// Null if it is missing.
+const Json& Member(const Json& object, const char* key) {
+  const auto found = object.find(key);
+  return found == object.end() ? Null() : *found;
+}
+
+// Null if there is no such list, or it is empty.
+const Json& FirstOf(const Json& object, const char* key) {
+  const Json& list = Member(object, key);
+  return list.is_array() && !list.empty() ? list[0] : Null();
+}
 
 // One request, and the server-sent events that answer it.
 struct Exchange {
@@ -71,7 +79,7 @@ struct Exchange {
     if (const Json& count = Member(Member(event, "usage"), "completion_tokens"); count.is_number_integer()) {
       trace.output_tokens = count;
     }
-    const Json& choice = First(Member(event, "choices"));
+    const Json& choice = FirstOf(event, "choices");
     if (!choice.is_object()) return;
     const Json& text = Member(choice, "text");
     const bool last = Member(choice, "finish_reason").is_string();
@@ -140,7 +148,7 @@ class HttpClient final : public Client {
     const absl::StatusOr<Json> models = Get("/v1/models");
     if (!models.ok() && (options_.model.empty() || absl::IsUnavailable(models.status())))
       return models.status();
-    const Json listed = First(Member(models.value_or(Json()), "data"));
+    const Json listed = FirstOf(models.value_or(Json()), "data");
     ServedModel model{.name = options_.model};
     if (model.name.empty() && Member(listed, "id").is_string()) model.name = listed["id"];
     // Where llama.cpp reports it, and then where Turnout does.
@@ -214,7 +222,7 @@ class HttpClient final : public Client {
     const int count =
         epoll_wait(epoll_, events.data(), events.size(), static_cast<int>(std::min(timeout_ms, 1000L)));
     for (int i = 0; i < count; ++i) Act(events[i].data.fd);
-    if (count <= 0) Act(CURL_SOCKET_TIMEOUT);
+    if (count <= 0 || timeout_ms == 0) Act(CURL_SOCKET_TIMEOUT);
   }
 
   const BenchOptions& options_;
