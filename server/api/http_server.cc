@@ -1,5 +1,7 @@
 #include "server/api/http_server.h"
 
+#include <sys/socket.h>
+
 #include <array>
 #include <atomic>
 #include <boost/asio/executor_work_guard.hpp>
@@ -17,6 +19,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 
 namespace turnout {
 namespace {
@@ -47,7 +50,7 @@ struct Shared {
 
 class Connection;
 
-// One I/O thread. Its connections are touched by that thread alone.
+// One I/O thread. Its connections are touched by that thread alone, except in SendEvents.
 struct Loop {
   absl::flat_hash_set<Connection*> connections;
   bool stopping = false;
@@ -107,12 +110,20 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   }
 
   void SendEvents(std::string events, std::function<void()> sent) override {
-    OnLoop([this, events = std::move(events), sent = std::move(sent)]() mutable {
+    std::string bytes = Frame(std::move(events));
+    if (!sent && chunked_) bytes += "0\r\n\r\n";
+    // `sent` may call this again. That call goes by the loop, so the stack stays shallow.
+    if (sent && !in_direct_send_.exchange(true)) {
+      const bool done = SendDirectly(bytes);
+      if (done) sent();
+      in_direct_send_ = false;
+      if (done) return;
+    }
+    OnLoop([this, bytes = std::move(bytes), sent = std::move(sent)]() mutable {
       if (state_ != State::kAnswering) return;
-      QueueEvents(events);
+      queued_ += bytes;
       sent_ = std::move(sent);
       reply_complete_ = !sent_;
-      if (reply_complete_ && chunked_) queued_ += "0\r\n\r\n";
       Flush();
     });
   }
@@ -225,16 +236,33 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     absl::StrAppend(&queued_, "Connection: ", keep_alive_ ? "keep-alive" : "close", "\r\n\r\n");
   }
 
-  void QueueEvents(std::string_view events) {
-    if (chunked_ && !events.empty()) {
-      absl::StrAppend(&queued_, absl::Hex(events.size()), "\r\n", events, "\r\n");
-    } else {
-      queued_ += events;
-    }
+  std::string Frame(std::string events) const {
+    if (!chunked_ || events.empty()) return events;
+    return absl::StrCat(absl::Hex(events.size()), "\r\n", events, "\r\n");
+  }
+
+  // Writes on the caller's thread, because waking the loop costs more than all else that is done for a token.
+  // Returns false if some of `bytes` is left for the loop to write.
+  bool SendDirectly(std::string& bytes) {
+    absl::MutexLock lock(lending_mutex_);
+    if (!socket_lent_) return false;
+    const ssize_t count =
+        send(socket_.native_handle(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+    bytes.erase(0, std::max<ssize_t>(count, 0));
+    last_progress_ = Clock::now();
+    socket_lent_ = bytes.empty();
+    return bytes.empty();
+  }
+
+  // Returns whether it was lent before.
+  bool LendSocket(bool lend) {
+    absl::MutexLock lock(lending_mutex_);
+    return std::exchange(socket_lent_, lend);
   }
 
   void Flush() {
     if (!writing_.empty() || state_ == State::kClosed) return;
+    LendSocket(queued_.empty() && streaming_ && !reply_complete_);
     if (!queued_.empty()) {
       writing_ = std::exchange(queued_, {});
       WriteFrom(0);
@@ -278,12 +306,12 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
 
   void Tick() {
     if (closing_ || state_ == State::kClosed) return;
-    const auto silence = Clock::now() - last_progress_;
+    const auto silence = Clock::now() - last_progress_.load();
     const bool idle = state_ == State::kReading && !parser_->got_some();
     if (state_ == State::kReading || !writing_.empty()) {
       if (silence > (idle ? options_.idle_timeout : options_.stall_timeout)) return Close();
-    } else if (streaming_ && silence >= options_.tick && options_.healthy()) {
-      QueueEvents(": waiting\n\n");
+    } else if (streaming_ && silence >= options_.tick && options_.healthy() && LendSocket(false)) {
+      queued_ += Frame(": waiting\n\n");
       Flush();
     }
     timer_.expires_after(options_.tick);
@@ -293,6 +321,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   void Close() {
     const std::shared_ptr<Connection> self = shared_from_this();
     state_ = State::kClosed;
+    LendSocket(false);
     loop_.connections.erase(this);
     shared_.arriving_bytes -= std::exchange(arriving_bytes_, 0);
     error_code ignored;
@@ -310,7 +339,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   Socket socket_;
   Timer timer_;
   State state_ = State::kReading;
-  Clock::time_point last_progress_;
+  std::atomic<Clock::time_point> last_progress_;
   bool closing_ = false;
 
   std::array<char, 16 << 10> chunk_;
@@ -328,6 +357,11 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   std::string writing_;
   std::function<void()> sent_;
   std::function<void()> abandoned_;
+
+  // Between a stream's writes, the loop lends the socket's sending side to the caller of SendEvents.
+  absl::Mutex lending_mutex_;
+  bool socket_lent_ ABSL_GUARDED_BY(lending_mutex_) = false;
+  std::atomic<bool> in_direct_send_ = false;
 };
 
 absl::Status Listen(const std::string& host, int port, Acceptor& acceptor) {
@@ -345,7 +379,8 @@ absl::Status Listen(const std::string& host, int port, Acceptor& acceptor) {
     acceptor.open(endpoint.protocol());
     acceptor.set_option(Acceptor::reuse_address(true));
     acceptor.bind(endpoint);
-    acceptor.listen();
+    // The default can be as low as 128, and each client past it in a burst waits a second to try again.
+    acceptor.listen(/*backlog=*/65535);
   } catch (const boost::system::system_error& error) {
     return failure(error.code().message());
   }

@@ -29,14 +29,16 @@ struct HttpRequest {
 };
 
 // The way back for one request: either one Reply, or StartEvents and then Sends. Any thread may call it, and
-// nothing waits. Callbacks run on an I/O thread. Once the client has gone, calls do nothing.
+// nothing waits. Callbacks must be quick, and may run inside the call. Once the client has gone, calls do
+// nothing.
 class HttpResponder {
  public:
   virtual ~HttpResponder() = default;
 
   virtual void Reply(int status, HttpHeaders headers, std::string body) = 0;
   virtual void StartEvents(HttpHeaders headers) = 0;
-  // `sent` runs once the system has taken the events. Without it, these are the stream's last.
+  // `sent` runs once the system has taken the events, and only then may more be sent. Without it, these are
+  // the stream's last.
   virtual void SendEvents(std::string events, std::function<void()> sent) = 0;
   // `abandoned` runs if the connection closes, or has closed, before the reply is complete.
   virtual void OnAbandoned(std::function<void()> abandoned) = 0;

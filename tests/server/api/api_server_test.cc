@@ -61,7 +61,8 @@ class Client {
   std::string ReadUntil(std::string_view wanted) {
     std::string text;
     std::array<char, 4096> buffer;
-    while (text.find(wanted) == std::string::npos) {
+    for (size_t searched = 0; text.find(wanted, searched) == std::string::npos;) {
+      searched = text.size() - std::min(text.size(), wanted.size());
       const ssize_t count = recv(socket_, buffer.data(), buffer.size(), 0);
       if (count <= 0) return text + (count == 0 ? "<closed>" : "<error>");
       text.append(buffer.data(), count);
@@ -169,7 +170,7 @@ TEST_F(ApiServerTest, AFullServerRefusesMoreButStaysHealthy) {
   for (Client& stream : streams) EXPECT_THAT(stream.ReadUntil(kLastChunk), HasSubstr("data: [DONE]\n\n"));
 }
 
-TEST_F(ApiServerTest, AStalledReaderHoldsNobodyUp) {
+TEST_F(ApiServerTest, AStalledReaderHoldsNobodyUpAndLosesNothing) {
   Serve();
   // About 25 MB of events, more than the sockets hold.
   Client stalled(http_port());
@@ -181,6 +182,22 @@ TEST_F(ApiServerTest, AStalledReaderHoldsNobodyUp) {
   ASSERT_TRUE(backend_.AwaitSubmitted(2));
   backend_.Step();
   EXPECT_THAT(other.ReadUntil(kLastChunk), HasSubstr("[DONE]"));
+
+  backend_.StepUntilIdle();
+  const std::string reply = stalled.ReadUntil(kLastChunk);
+  std::string events;
+  for (size_t at = reply.find("\r\n\r\n") + 4; at < reply.size();) {
+    const size_t start = reply.find("\r\n", at) + 2;
+    const size_t size = std::stoul(reply.substr(at, start - at), nullptr, 16);
+    ASSERT_EQ(reply.substr(start + size, 2), "\r\n");
+    events += reply.substr(start, size);
+    at = start + size + 2;
+  }
+  size_t at = 0;
+  for (int token = 0; token < 60'000 && at != std::string::npos; ++token) {
+    at = events.find(absl::StrCat("\"text_offset\":[", token, "]"), at);
+  }
+  EXPECT_NE(at, std::string::npos);
 }
 
 TEST_F(ApiServerTest, ACancelledGrpcCallStopsItsWork) {
