@@ -26,11 +26,9 @@ class FormatKernels final : public MatrixKernels {
     return {kPanelColumns, kGroupBytes, sizeof(Operand), Format::kTileRows};
   }
 
-  HWY_FLATTEN void PackColumn(SourceRow source, int column, std::byte* panel) const override {
+  void Pack(const SourceRow* sources, int groups, std::byte* panel) const override {
     auto* weights = reinterpret_cast<Weights*>(panel);
-    for (int first = 0; first < source.view->cols; first += kWeightGroup) {
-      Format::Pack(source, first, column, *weights++);
-    }
+    for (int group = 0; group < groups; ++group) Format::Pack(sources, group * kWeightGroup, weights[group]);
   }
 
   void UnpackColumn(const std::byte* panel, int column, std::span<float> values) const override {

@@ -63,10 +63,11 @@ absl::StatusOr<std::unique_ptr<PackedMatrix>> PackedMatrix::Pack(const MatrixSou
   pool.Run(source.count() * panels, [&](int item, int /*thread*/) {
     const int matrix = item / panels;
     const int first = item % panels * layout.panel_columns;
+    SourceRow sources[kStripColumns];
     for (int column = 0; column < layout.panel_columns; ++column) {
-      const SourceRow row = SourceOf(source.parts[matrix], source.gated, first + column);
-      if (row.view != nullptr) packed->kernels_->PackColumn(row, column, packed->Panel(matrix, first));
+      sources[column] = SourceOf(source.parts[matrix], source.gated, first + column);
     }
+    packed->kernels_->Pack(sources, packed->groups(), packed->Panel(matrix, first));
   });
   return packed;
 }

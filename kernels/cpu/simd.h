@@ -16,7 +16,7 @@ namespace turnout::cpu {
 // Every instruction set's panel divides this.
 inline constexpr int kStripColumns = 64;
 
-// The weights of one output.
+// The weights of one output. With no view, they are zeros.
 struct SourceRow {
   const TensorView* view = nullptr;
   int row = 0;
@@ -49,8 +49,8 @@ class MatrixKernels {
   virtual ~MatrixKernels() = default;
 
   virtual MatrixLayout Layout() const = 0;
-  // `panel` starts as zeros.
-  virtual void PackColumn(SourceRow source, int column, std::byte* panel) const = 0;
+  // Takes a source for each of the panel's columns.
+  virtual void Pack(const SourceRow* sources, int groups, std::byte* panel) const = 0;
   virtual void UnpackColumn(const std::byte* panel, int column, std::span<float> values) const = 0;
   virtual void MakeOperand(std::span<const float> values, std::byte* operand) const = 0;
   virtual void Multiply(const StripProduct& product) const = 0;

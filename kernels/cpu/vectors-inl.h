@@ -86,20 +86,38 @@ HWY_INLINE F32 Exp2(F32 x) {
   return hn::IfThenZeroElse(hn::Lt(x, hn::Set(kF32, -125)), hn::Mul(power, whole));
 }
 
-// Writes `count` values, whole vectors of them, as integers that fill T's range, and returns their scale.
+// Writes `count` values, an even number of vectors, as integers that fill T's range, and returns their scale.
+// `sums` gets the integers' sum in each lane.
+template <typename T>
+HWY_INLINE float Quantize(const float* values, int count, T* codes, I32& sums) {
+  constexpr float kLargestCode = hwy::LimitsMax<T>();
+  const auto load = [values](int i) HWY_ATTR { return hn::LoadU(kF32, values + i); };
+  F32 largest = hn::Set(kF32, 1e-30F);
+  for (int i = 0; i < count; i += 2 * kLanes) {
+    largest = hn::Max(largest, hn::Max(hn::Abs(load(i)), hn::Abs(load(i + kLanes))));
+  }
+  largest = hn::MaxOfLanes(kF32, largest);
+  const F32 inverse = hn::Div(hn::Set(kF32, kLargestCode), largest);
+  const hn::Rebind<T, hn::ScalableTag<int16_t>> narrow;
+  sums = hn::Zero(kI32);
+  for (int i = 0; i < count; i += 2 * kLanes) {
+    const I32 low = hn::NearestInt(hn::Mul(load(i), inverse));
+    const I32 high = hn::NearestInt(hn::Mul(load(i + kLanes), inverse));
+    sums = hn::Add(sums, hn::Add(low, high));
+    const I16 both = hn::OrderedDemote2To(kI16, low, high);
+    if constexpr (sizeof(T) == 1) {
+      hn::StoreU(hn::DemoteTo(narrow, both), narrow, codes + i);
+    } else {
+      hn::StoreU(both, narrow, codes + i);
+    }
+  }
+  return hn::GetLane(largest) * (1 / kLargestCode);
+}
+
 template <typename T>
 HWY_INLINE float Quantize(const float* values, int count, T* codes) {
-  constexpr float kLargestCode = hwy::LimitsMax<T>();
-  F32 magnitudes = hn::Zero(kF32);
-  for (int i = 0; i < count; i += kLanes)
-    magnitudes = hn::Max(magnitudes, hn::Abs(hn::LoadU(kF32, values + i)));
-  const float largest = hn::ReduceMax(kF32, magnitudes);
-  const F32 inverse = hn::Set(kF32, largest > 1e-30F ? kLargestCode / largest : 0);
-  for (int i = 0; i < count; i += kLanes) {
-    const I32 rounded = hn::NearestInt(hn::Mul(hn::LoadU(kF32, values + i), inverse));
-    hn::StoreU(hn::DemoteTo(Narrow<T>(), rounded), Narrow<T>(), codes + i);
-  }
-  return largest * (1 / kLargestCode);
+  I32 unused;
+  return Quantize(values, count, codes, unused);
 }
 
 // Calls `function` with `count`, which is from 1 to kMax, as a compile-time constant.

@@ -8,6 +8,7 @@
 #endif
 
 #include "kernels/cpu/pair_products-inl.h"
+#include "kernels/cpu/rounding-inl.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/formats.h"
 
@@ -17,18 +18,6 @@ namespace turnout::cpu::HWY_NAMESPACE {
 // AVX-512 has twice as many registers.
 constexpr int kPanelVectors = kLanes == 16 ? 4 : 2;
 constexpr int kPanelColumns = kPanelVectors * kLanes;
-
-HWY_INLINE void ReadGroup(SourceRow source, int first, float* values) {
-  const TensorView& view = *source.view;
-  if (view.dtype == Dtype::kBf16 && view.col_stride == 1 && first + kWeightGroup <= view.cols) {
-    uint16_t bits[kWeightGroup];
-    std::memcpy(bits, static_cast<const char*>(view.data) + 2 * view.Index(source.row, first), sizeof(bits));
-    for (int i = 0; i < kWeightGroup; ++i) values[i] = FromBf16(bits[i]);
-    return;
-  }
-  for (int i = 0; i < kWeightGroup; ++i)
-    values[i] = first + i < view.cols ? view.At(source.row, first + i) : 0;
-}
 
 struct Bf16Format {
   static constexpr int kTileRows = 6;
@@ -40,12 +29,14 @@ struct Bf16Format {
     Bf16Pairs::Factor factors[kWeightGroup];
   };
 
-  static HWY_INLINE void Pack(SourceRow source, int first, int column, Weights& weights) {
+  static HWY_INLINE void Pack(const SourceRow* sources, int first, Weights& weights) {
+    for (int column = 0; column < kPanelColumns; ++column) {
     float values[kWeightGroup];
-    ReadGroup(source, first, values);
+    ReadGroup(sources[column], first, values);
     uint16_t bits[kWeightGroup];
     for (int i = 0; i < kWeightGroup; ++i) bits[i] = ToBf16(values[i]);
     for (int i = 0; i < kWeightGroup; i += 2) std::memcpy(weights.pairs[i / 2][column], bits + i, 4);
+    }
   }
 
   static HWY_INLINE float Value(const Weights& weights, int column, int i) {
@@ -73,16 +64,25 @@ struct Bf16Format {
 // again.
 constexpr int kQuads = kWeightGroup / 4;
 
+// A quad's codes plus `zero`, as the bytes of each lane.
+HWY_INLINE U32 JoinQuad(const LaneGroups& groups, int quad, int zero) {
+  U32 bytes = hn::Zero(kU32);
+  TURNOUT_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const U32 code = hn::Add(LoadAs(kU32, groups.codes[4 * quad + i]), hn::Set(kU32, zero));
+    bytes = hn::Or(bytes, hn::ShiftLeftSame(hn::And(code, hn::Set(kU32, 255)), 8 * i));
+  }
+  return bytes;
+}
+
 // Quads 2n and 2n + 1 share their bytes.
 struct Nibbles {
   uint8_t bytes[kQuads / 2][kPanelColumns][4];
 
-  HWY_INLINE void Set(int column, const uint8_t* nibbles) {
+  HWY_INLINE void Set(int vector, const LaneGroups& groups, int zero) {
     for (int pair = 0; pair < kQuads / 2; ++pair) {
-      uint32_t quads[2];
-      std::memcpy(quads, nibbles + 8 * pair, sizeof(quads));
-      const uint32_t both = quads[0] | quads[1] << 4;
-      std::memcpy(bytes[pair][column], &both, sizeof(both));
+      const U32 both = hn::Or(JoinQuad(groups, 2 * pair, zero), hn::ShiftLeft<4>(JoinQuad(groups, 2 * pair + 1, zero)));
+      hn::StoreU(hn::BitCast(kU8, both), kU8, bytes[pair][vector * kLanes]);
     }
   }
   HWY_INLINE int Get(int column, int i) const { return (bytes[i / 8][column][i % 4] >> (i & 4)) & 15; }
@@ -97,13 +97,8 @@ struct Int4Codes {
   static constexpr int kZero = 8;
   Nibbles nibbles;
 
-  HWY_INLINE uint16_t Set(int column, const QuantizedGroup& group) {
-    uint8_t codes[kWeightGroup];
-    for (int i = 0; i < kWeightGroup; ++i) codes[i] = group.codes[i] + kZero;
-    nibbles.Set(column, codes);
-    return group.scale;
-  }
-  HWY_INLINE int Get(int column, int i) const { return nibbles.Get(column, i) - kZero; }
+  HWY_INLINE void Set(int vector, const LaneGroups& groups) { nibbles.Set(vector, groups, kZero); }
+HWY_INLINE int Get(int column, int i) const { return nibbles.Get(column, i) - kZero; }
   HWY_INLINE U8 Load(int quad, int vector) const { return nibbles.Load(quad, vector); }
 };
 
@@ -115,11 +110,8 @@ struct Mxfp4Codes {
                                                        12, 11, 10, 9,  8,  6,  4,  0};
   Nibbles nibbles;
 
-  HWY_INLINE uint16_t Set(int column, const QuantizedGroup& group) {
-    nibbles.Set(column, reinterpret_cast<const uint8_t*>(group.codes));
-    return ToBf16(Mxfp4Value(1, group.scale));
-  }
-  HWY_INLINE int Get(int column, int i) const { return kDoubled[nibbles.Get(column, i)] - kZero; }
+  HWY_INLINE void Set(int vector, const LaneGroups& groups) { nibbles.Set(vector, groups, 0); }
+HWY_INLINE int Get(int column, int i) const { return kDoubled[nibbles.Get(column, i)] - kZero; }
   HWY_INLINE U8 Load(int quad, int vector) const {
     return hn::TableLookupBytes(hn::LoadDup128(kU8, kDoubled), nibbles.Load(quad, vector));
   }
@@ -131,13 +123,12 @@ struct Int8Codes {
   static constexpr int kZero = kHasVnni ? 128 : 0;
   uint8_t bytes[kQuads][kPanelColumns][4];
 
-  HWY_INLINE uint16_t Set(int column, const QuantizedGroup& group) {
-    uint8_t codes[kWeightGroup];
-    for (int i = 0; i < kWeightGroup; ++i) codes[i] = group.codes[i] + kZero;
-    for (int quad = 0; quad < kQuads; ++quad) std::memcpy(bytes[quad][column], codes + 4 * quad, 4);
-    return group.scale;
+  HWY_INLINE void Set(int vector, const LaneGroups& groups) {
+    for (int quad = 0; quad < kQuads; ++quad) {
+      hn::StoreU(hn::BitCast(kU8, JoinQuad(groups, quad, kZero)), kU8, bytes[quad][vector * kLanes]);
+    }
   }
-  HWY_INLINE int Get(int column, int i) const {
+HWY_INLINE int Get(int column, int i) const {
     return static_cast<int8_t>(bytes[i / 4][column][i % 4] - kZero);
   }
   HWY_INLINE U8 Load(int quad, int vector) const { return LoadAs(kU8, bytes[quad][vector * kLanes]); }
@@ -164,16 +155,16 @@ struct LowBitFormat {
     return weights.scales[column / (2 * kLanes)][column % kLanes][column / kLanes % 2];
   }
 
-  static HWY_INLINE void Pack(SourceRow source, int first, int column, Weights& weights) {
-    QuantizedGroup group;
-    if (source.view->dtype == Dtype::kMxfp4) {
-      group = QuantizeGroup(Codes::kFormat, *source.view, source.row, first);
-    } else {
-      float values[kWeightGroup];
-      ReadGroup(source, first, values);
-      group = QuantizeGroup(Codes::kFormat, values);
+  static HWY_INLINE void Pack(const SourceRow* sources, int first, Weights& weights) {
+    for (int v = 0; v < kPanelVectors; ++v) {
+      LaneGroups groups;
+      QuantizeGroups(Codes::kFormat, sources + v * kLanes, first, groups);
+      weights.codes.Set(v, groups);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const uint16_t scale = groups.scales[lane];
+        Scale(weights, v * kLanes + lane) = Codes::kFormat == WeightFormat::kMxfp4 ? ToBf16(Mxfp4Value(1, scale)) : scale;
+      }
     }
-    Scale(weights, column) = weights.codes.Set(column, group);
   }
 
   static HWY_INLINE float Value(const Weights& weights, int column, int i) {
@@ -181,15 +172,14 @@ struct LowBitFormat {
   }
 
   static HWY_INLINE void Encode(const float* values, Operand& operand) {
-    operand.scale = Quantize(values, kWeightGroup, operand.codes);
-    int halves[2] = {};
-    for (int i = 0; i < kWeightGroup; i += 4) {
-      halves[0] -= operand.codes[i] + operand.codes[i + 1];
-      halves[1] -= operand.codes[i + 2] + operand.codes[i + 3];
+    I32 sums;
+    operand.scale = Quantize(values, kWeightGroup, operand.codes, sums);
+    if constexpr (kHalfSums) {  // The third and fourth input of each quad go to a lane's upper half.
+      sums = hn::Mul(sums, hn::Dup128VecFromValues(kI32, 1, 1, 1 << 16, 1 << 16));
     }
-    const uint32_t low = Codes::kZero * halves[0];
-    const uint32_t high = Codes::kZero * halves[1];
-    operand.start = kHalfSums ? (low & 0xffff) | high << 16 : low + high;
+    operand.start = -Codes::kZero * static_cast<uint32_t>(hn::ReduceSum(kI32, sums));
+    // A negative lower half has borrowed from the upper, which will be added apart from it.
+    if constexpr (kHalfSums) operand.start += (operand.start & 0x8000) << 1;
   }
 
   static HWY_INLINE I32 AddQuad(U8 codes, I8 inputs, I32 sum) {
