@@ -106,6 +106,9 @@ struct AttentionOp {
   const Vector* sinks = nullptr;  // Optional: a logit for each head that joins the denominator alone.
   int kind = 0;
   KvCache* cache = nullptr;
+  // From this op's Attend on, only rows that are sampled matter. A back end may drop others, also from
+  // RoutedRows.
+  bool last_layer = false;
 };
 
 // residual += scale * (projection * attended + bias).

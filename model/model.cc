@@ -97,6 +97,7 @@ class Loader {
     const TensorMap& map = source_.map();
     const LayerRefs& refs = map.layers[layer];
     LayerOps& ops = ops_.layers[layer];
+    const bool last = layer + 1 == map.layers.size();
     ops.attention = {
         .qkv = LoadMatrix(formats_.attention, {&refs.q.weight, &refs.k.weight, &refs.v.weight}, 3),
         .bias = LoadVector({&refs.q.bias, &refs.k.bias, &refs.v.bias}),
@@ -109,7 +110,8 @@ class Loader {
         .rotary_dim = spec_.rope.rotary_dim(),
         .scale = attention.scale,
         .sinks = LoadVector({&refs.sinks}),
-        .kind = attention.kind};
+        .kind = attention.kind,
+        .last_layer = last};
     ops.output = {.projection = LoadMatrix(formats_.attention, {&refs.output.weight}),
                   .bias = LoadVector({&refs.output.bias}),
                   .scale = spec_.residual_scale};
@@ -119,7 +121,7 @@ class Loader {
                  .top_k = ffn.top_k,
                  .score = ffn.score,
                  .renormalize = ffn.renormalize};
-    const bool last = layer + 1 == map.layers.size();
+
     ops.combine = {.scale = spec_.residual_scale,
                    .next_norm = LoadNorm(last ? map.final_norm : map.layers[layer + 1].attention_norm)};
   }

@@ -57,6 +57,22 @@ void RotateAndStore(CpuWorkspace& w, const AttentionOp& op, int row) {
   }
 }
 
+// Keeps each sequence from its first sampled row on, and closes the gaps.
+void DropUnsampledRows(CpuWorkspace& w) {
+  std::fill_n(w.place_of_row.begin(), w.rows, CpuWorkspace::kDropped);
+  for (const Sample& sample : w.batch->samples) w.place_of_row[sample.row] = sample.row;
+  w.rows = 0;
+  for (const SequenceSlice& sequence : w.batch->sequences) {
+    bool kept = false;
+    for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
+      kept |= w.place_of_row[row] != CpuWorkspace::kDropped;
+      if (!kept) continue;
+      if (row != w.rows) std::copy_n(w.residual[row], w.shape.hidden, w.residual[w.rows]);
+      w.place_of_row[row] = w.rows++;
+    }
+  }
+}
+
 }  // namespace
 
 int64_t KvPageBytes(const KvShape& shape) {
@@ -90,14 +106,18 @@ void Attend(CpuWorkspace& w, const AttentionOp& op) {
   const auto [heads, kv_heads, dim] = op.heads;
   const int group = heads / kv_heads;
   ThreadPool& pool = w.executor.pool();
+  if (op.last_layer) DropUnsampledRows(w);
   // Queries share their reads of the cache, unless that would leave threads with nothing to do.
   const int block_queries = std::clamp(w.rows * heads / pool.threads(), 1, QueryBlock::kMaxQueries);
   w.attention_items.clear();
   for (const SequenceSlice& sequence : w.batch->sequences) {
-    const int queries = sequence.rows * group;
+    const auto places = std::span(w.place_of_row).subspan(sequence.first_row, sequence.rows);
+    const auto dropped = static_cast<int>(std::ranges::count(places, CpuWorkspace::kDropped));
+    const int queries = (sequence.rows - dropped) * group;
     for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
       for (int first = 0; first < queries; first += block_queries) {
-        w.attention_items.push_back({&sequence, kv_head, first, std::min(block_queries, queries - first)});
+        w.attention_items.push_back(
+            {&sequence, dropped, kv_head, first, std::min(block_queries, queries - first)});
       }
     }
   }
@@ -106,15 +126,16 @@ void Attend(CpuWorkspace& w, const AttentionOp& op) {
     const AttentionItem& item = w.attention_items[index];
     const SequenceSlice& sequence = *item.sequence;
     const int first_head = item.kv_head * group;
+    const int row = sequence.first_row + item.dropped_rows;
     cache.kernels->Attend({.first_query = item.first_query,
                            .queries = item.queries,
                            .heads_per_row = group,
                            .head_dim = op.heads.head_dim,
-                           .first_position = sequence.first_position,
+                           .first_position = sequence.first_position + item.dropped_rows,
                            .window = w.shape.windows[op.kind],
                            .scale = op.scale,
-                           .q = w.qkv[sequence.first_row] + first_head * op.heads.head_dim,
-                           .out = w.attended[sequence.first_row] + first_head * op.heads.head_dim,
+                           .q = w.qkv[row] + first_head * op.heads.head_dim,
+                           .out = w.attended[w.place_of_row[row]] + first_head * op.heads.head_dim,
                            .sinks = op.sinks != nullptr ? &Values(op.sinks)[first_head] : nullptr,
                            .q_stride = w.qkv.stride(),
                            .out_stride = w.attended.stride(),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -86,6 +87,7 @@ class CpuBackend final : public Backend {
     CHECK_LE(batch.samples.size(), w.shape.max_samples);
     w.batch = &batch;
     w.rows = static_cast<int>(batch.tokens.size());
+    std::iota(w.place_of_row.begin(), w.place_of_row.begin() + w.rows, 0);
     for (const SequenceSlice& sequence : batch.sequences) {
       CHECK_LE(sequence.first_row + sequence.rows, w.rows);
       CHECK_LE(sequence.first_position + sequence.rows, w.shape.max_positions);
@@ -134,7 +136,8 @@ class CpuBackend final : public Backend {
     const std::vector<Sample>& samples = w.batch->samples;
     const int count = static_cast<int>(samples.size());
     w.Linear(
-        Packed(op.head), nullptr, count, [&](int sample) { return w.normed[samples[sample].row]; },
+        Packed(op.head), nullptr, count,
+        [&](int sample) { return w.normed[w.place_of_row[samples[sample].row]]; },
         [&](const StripRow& product) {
           std::ranges::transform(product.values, w.logits[product.operand] + product.first_column,
                                  [scale = op.scale](float logit) { return logit * scale; });

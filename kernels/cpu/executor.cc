@@ -31,17 +31,13 @@ void Executor::Multiply(const PackedMatrix& matrix, std::span<const RowBlock> bl
                         absl::FunctionRef<void(const StripRow&)> receive) {
   const int strips = matrix.strips();
   const int items = static_cast<int>(blocks.size()) * strips;
-  const auto panels_of = [&](int item) { return matrix.Strip(blocks[item / strips].matrix, item % strips); };
   pool_.Run(items, [&](int item, int thread) {
     const RowBlock& block = blocks[item / strips];
     const int strip = item % strips;
     auto& products = products_[thread].values;
-    matrix.kernels().Multiply({.panels = panels_of(item),
-                               .panel_count = matrix.PanelsIn(strip),
-                               .groups = matrix.groups(),
-                               .operands = operands.subspan(block.first, block.rows),
-                               .out = products[0],
-                               .next_panels = panels_of(std::min(item + 1, items - 1))});
+    const int next = std::min(item + 1, items - 1);
+    matrix.Multiply(block.matrix, strip, operands.subspan(block.first, block.rows), products[0],
+                    matrix.FirstPanel(blocks[next / strips].matrix, next % strips));
     const int first_column = strip * kStripColumns;
     const size_t columns = std::min(kStripColumns, matrix.outputs() - first_column);
     for (int row = 0; row < block.rows; ++row) {

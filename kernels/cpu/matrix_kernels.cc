@@ -14,27 +14,75 @@ HWY_BEFORE_NAMESPACE();
 namespace turnout::cpu::HWY_NAMESPACE {
 namespace {
 
+// Widening a panel pays from four tiles on, and changes no bit of the result.
+using Wide = LowBitFormat<WideCodes>;
+constexpr int kMinWideRows = 4 * Wide::kTileRows;
+constexpr int kMaxWideGroups = 128;
+
+// Also prefetches kFetchStep bytes of `fetch` for each group.
+template <typename Format, int kRows, int kFetchStep>
+HWY_NOINLINE HWY_FLATTEN void MultiplyTile(const typename Format::Group& first_group, int groups,
+                                           const std::byte* const* operands, float* out,
+                                           const uint8_t* fetch) {
+  using Operand = Format::Operand;
+  const Operand* rows[kRows];
+  TURNOUT_UNROLL
+  for (int r = 0; r < kRows; ++r) rows[r] = reinterpret_cast<const Operand*>(operands[r]);
+  F32 totals[kRows][kPanelVectors];
+  ForTile<kRows, kPanelVectors>([&](int r, int v) HWY_ATTR { totals[r][v] = hn::Zero(kF32); });
+  auto weights = first_group;
+  for (int64_t group = 0; group < groups; ++group, weights.Advance()) {
+    // Shorter tiles wait for memory all the time, and the hardware's prefetcher serves them better.
+    if constexpr (kRows > 2) {
+      TURNOUT_UNROLL
+      for (int i = 0; i < kFetchStep; i += kFetchBytes) hwy::Prefetch(fetch + group * kFetchStep + i);
+    }
+    Format::Accumulate(weights, rows, group, totals);
+  }
+  ForTile<kRows, kPanelVectors>(
+      [&](int r, int v) HWY_ATTR { hn::StoreU(totals[r][v], kF32, out + r * kStripColumns + v * kLanes); });
+}
+
+// A panel comes from memory for its first tile and from the cache for the others. So that memory is not idle
+// meanwhile, each tile fetches a plane of the next panel.
+template <typename Format, typename NextGroup>
+void MultiplyPanel(const typename Format::Group& weights, int groups,
+                   std::span<const std::byte* const> operands, float* out, const NextGroup& next) {
+  const int rows = operands.size();
+  const int tiles = CeilDiv(rows, Format::kTileRows);
+  for (int tile = 0, row = 0; tile < tiles; ++tile) {
+    const int tile_rows = CeilDiv(rows - row, tiles - tile);
+    WithConstant<Format::kTileRows>(tile_rows, [&](auto constant) HWY_ATTR {
+      MultiplyTile<Format, constant, NextGroup::kStepBytes>(weights, groups, &operands[row],
+                                                            out + row * kStripColumns,
+                                                            tiles == 1 ? weights.Plane(0) : next.Plane(tile));
+    });
+    row += tile_rows;
+  }
+}
+
 template <typename Format>
 class FormatKernels final : public MatrixKernels {
-  using Weights = Format::Weights;
+  using Group = Format::Group;
   using Operand = Format::Operand;
   static_assert(sizeof(Operand) <= kMaxOperandGroupBytes);
-  static constexpr int kGroupBytes = sizeof(Weights);
 
  public:
-  MatrixLayout Layout() const override {
-    return {kPanelColumns, kGroupBytes, sizeof(Operand), Format::kTileRows};
+  MatrixLayout Layout() const override { return {kPanelColumns, sizeof(Operand), Format::kTileRows}; }
+
+  int64_t Bytes(const Panels& panels) const override { return Group::Bytes(panels.count * panels.groups); }
+
+  void Pack(const SourceRow* sources, const Panels& panels, int64_t panel) const override {
+    Group weights(panels, panel);
+    for (int group = 0; group < panels.groups; ++group, weights.Advance())
+      Format::Pack(sources, group * kWeightGroup, weights);
   }
 
-  void Pack(const SourceRow* sources, int groups, std::byte* panel) const override {
-    auto* weights = reinterpret_cast<Weights*>(panel);
-    for (int group = 0; group < groups; ++group) Format::Pack(sources, group * kWeightGroup, weights[group]);
-  }
-
-  void UnpackColumn(const std::byte* panel, int column, std::span<float> values) const override {
-    const auto* weights = reinterpret_cast<const Weights*>(panel);
+  void Unpack(const Panels& panels, int64_t column, std::span<float> values) const override {
+    Group weights(panels, column / kPanelColumns);
     for (size_t i = 0; i < values.size(); ++i) {
-      values[i] = Format::Value(weights[i / kWeightGroup], column, i % kWeightGroup);
+      values[i] = Format::Value(weights, column % kPanelColumns, i % kWeightGroup);
+      if (i % kWeightGroup == kWeightGroup - 1) weights.Advance();
     }
   }
 
@@ -49,45 +97,25 @@ class FormatKernels final : public MatrixKernels {
     Format::Encode(padded, *groups);
   }
 
-  // A panel comes from memory once and from the cache for each further tile. So that memory is never idle,
-  // each of a panel's tiles fetches an equal part of the next panel.
-  void Multiply(const StripProduct& product) const override {
-    const int rows = product.operands.size();
-    const int tiles = CeilDiv(rows, Format::kTileRows);
-    const int64_t panel_bytes = int64_t{kGroupBytes} * product.groups;
-    const int fetch_step = CeilDiv(kGroupBytes, tiles);
+  void Multiply(const Panels& panels, const StripProduct& product) const override {
     for (int p = 0; p < product.panel_count; ++p) {
-      const std::byte* panel = product.panels + p * panel_bytes;
-      const std::byte* next = p + 1 < product.panel_count ? panel + panel_bytes : product.next_panels;
-      for (int tile = 0, row = 0; tile < tiles; ++tile) {
-        const int tile_rows = CeilDiv(rows - row, tiles - tile);
-        WithConstant<Format::kTileRows>(tile_rows, [&](auto constant) HWY_ATTR {
-          MultiplyTile<constant>(reinterpret_cast<const Weights*>(panel), product.groups,
-                                 &product.operands[row],
-                                 product.out + row * kStripColumns + p * kPanelColumns,
-                                 next + tile * fetch_step * product.groups, fetch_step);
-        });
-        row += tile_rows;
+      Group weights(panels, product.first_panel + p);
+      const Group next(panels,
+                       p + 1 < product.panel_count ? product.first_panel + p + 1 : product.next_panel);
+      float* out = product.out + p * kPanelColumns;
+      if constexpr (Format::kWidens) {
+        if (product.operands.size() >= kMinWideRows && panels.groups <= kMaxWideGroups) {
+          HWY_ALIGN std::byte memory[Wide::Group::Bytes(kMaxWideGroups)];
+          const Wide::Group first({memory, 1, panels.groups}, 0);
+          Wide::Group wide = first;
+          for (int group = 0; group < panels.groups; ++group, weights.Advance(), wide.Advance())
+            Format::Widen(weights, wide);
+          MultiplyPanel<Wide>(first, panels.groups, product.operands, out, next);
+          continue;
+        }
       }
+      MultiplyPanel<Format>(weights, panels.groups, product.operands, out, next);
     }
-  }
-
- private:
-  template <int kRows>
-  static HWY_NOINLINE HWY_FLATTEN void MultiplyTile(const Weights* weights, int groups,
-                                                    const std::byte* const* operands, float* out,
-                                                    const std::byte* fetch, int fetch_step) {
-    const Operand* rows[kRows];
-    TURNOUT_UNROLL
-    for (int r = 0; r < kRows; ++r) rows[r] = reinterpret_cast<const Operand*>(operands[r]);
-    F32 totals[kRows][kPanelVectors];
-    ForTile<kRows, kPanelVectors>([&](int r, int v) HWY_ATTR { totals[r][v] = hn::Zero(kF32); });
-    for (int64_t group = 0; group < groups; ++group, fetch += fetch_step) {
-      for (int offset = 0; offset < fetch_step; offset += kFetchBytes) hwy::Prefetch(fetch + offset);
-      Format::Accumulate(weights[group], rows, group, totals);
-    }
-    ForTile<kRows, kPanelVectors>(
-        [&](int r, int v) HWY_ATTR { hn::StoreU(totals[r][v], kF32, out + r * kStripColumns + v * kLanes); });
   }
 };
 

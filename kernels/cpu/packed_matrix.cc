@@ -57,33 +57,32 @@ absl::StatusOr<std::unique_ptr<PackedMatrix>> PackedMatrix::Pack(const MatrixSou
   packed->inputs_ = source.cols();
   packed->outputs_ = source.rows();
   const int columns = RoundUp(source.rows(), source.gated ? kStripColumns : layout.panel_columns);
-  const int panels = packed->panels_ = columns / layout.panel_columns;
-  ASSIGN_OR_RETURN(packed->memory_, arena.Allocate(int64_t{source.count()} * panels * packed->groups() *
-                                                   layout.panel_group_bytes));
-  pool.Run(source.count() * panels, [&](int item, int /*thread*/) {
-    const int matrix = item / panels;
-    const int first = item % panels * layout.panel_columns;
+  const int panels = packed->panels_each_ = columns / layout.panel_columns;
+  packed->panels_ = {.count = int64_t{source.count()} * panels,
+                     .groups = CeilDiv(source.cols(), kWeightGroup)};
+  ASSIGN_OR_RETURN(packed->memory_, arena.Allocate(packed->kernels_->Bytes(packed->panels_)));
+  packed->panels_.memory = packed->memory_.get();
+  pool.Run(source.count() * panels, [&](int panel, int /*thread*/) {
+    const int matrix = panel / panels;
+    const int first = panel % panels * layout.panel_columns;
     SourceRow sources[kStripColumns];
     for (int column = 0; column < layout.panel_columns; ++column) {
       sources[column] = SourceOf(source.parts[matrix], source.gated, first + column);
     }
-    packed->kernels_->Pack(sources, packed->groups(), packed->Panel(matrix, first));
+    packed->kernels_->Pack(sources, packed->panels_, panel);
   });
   return packed;
 }
 
-int PackedMatrix::PanelsIn(int strip) const {
-  const int whole = kStripColumns / layout_.panel_columns;
-  return std::min(whole, panels_ - strip * whole);
+int64_t PackedMatrix::FirstPanel(int matrix, int strip) const {
+  return int64_t{matrix} * panels_each_ + strip * kStripColumns / layout_.panel_columns;
 }
 
-void PackedMatrix::Unpack(int output, std::span<float> values) const {
-  kernels_->UnpackColumn(Panel(0, output), output % layout_.panel_columns, values);
-}
-
-std::byte* PackedMatrix::Panel(int matrix, int column) const {
-  const int64_t panel = int64_t{matrix} * panels_ + column / layout_.panel_columns;
-  return memory_.get() + panel * groups() * layout_.panel_group_bytes;
+void PackedMatrix::Multiply(int matrix, int strip, std::span<const std::byte* const> operands, float* out,
+                            int64_t next_panel) const {
+  const int64_t first = FirstPanel(matrix, strip);
+  const int64_t end = std::min(FirstPanel(matrix, strip + 1), FirstPanel(matrix + 1, 0));
+  kernels_->Multiply(panels_, {first, static_cast<int>(end - first), next_panel, operands, out});
 }
 
 }  // namespace turnout::cpu

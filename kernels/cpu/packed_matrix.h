@@ -28,25 +28,25 @@ class PackedMatrix : public Matrix {
   int count() const { return count_; }
   int inputs() const { return inputs_; }
   int outputs() const { return outputs_; }
-  int groups() const { return CeilDiv(inputs_, kWeightGroup); }
-  int strips() const { return CeilDiv(panels_ * layout_.panel_columns, kStripColumns); }
+  int strips() const { return CeilDiv(panels_each_ * layout_.panel_columns, kStripColumns); }
   const MatrixLayout& layout() const { return layout_; }
   const MatrixKernels& kernels() const { return *kernels_; }
 
-  const std::byte* Strip(int matrix, int strip) const { return Panel(matrix, strip * kStripColumns); }
-  int PanelsIn(int strip) const;
+  int64_t FirstPanel(int matrix, int strip) const;
+  // Writes [operands][kStripColumns] products, and prefetches `next_panel`.
+  void Multiply(int matrix, int strip, std::span<const std::byte* const> operands, float* out,
+                int64_t next_panel) const;
   // The weights of one output of the first matrix, which must not be gated.
-  void Unpack(int output, std::span<float> values) const;
+  void Unpack(int output, std::span<float> values) const { kernels_->Unpack(panels_, output, values); }
 
  private:
-  std::byte* Panel(int matrix, int column) const;
-
   std::unique_ptr<MatrixKernels> kernels_;
   MatrixLayout layout_;
   int count_ = 0;
   int inputs_ = 0;
   int outputs_ = 0;
-  int panels_ = 0;  // In each matrix.
+  int panels_each_ = 0;  // For each matrix.
+  Panels panels_;
   Memory memory_;
 };
 

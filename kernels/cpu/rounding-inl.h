@@ -1,5 +1,5 @@
-// QuantizeGroup for a vector's worth of groups at once, one in each lane, which loads a model several times as
-// fast. The results are the same to the bit. Included once for each instruction set.
+// QuantizeGroup for a vector's worth of groups at once, one in each lane, which loads a model several times
+// as fast. The results are the same to the bit. Included once for each instruction set.
 #if defined(TURNOUT_CPU_ROUNDING_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TURNOUT_CPU_ROUNDING_INL_H
 #undef TURNOUT_CPU_ROUNDING_INL_H
@@ -26,7 +26,8 @@ inline HWY_NOINLINE HWY_FLATTEN void ReadGroup(SourceRow source, int first, floa
   const int count = source.view != nullptr ? std::min(kWeightGroup, source.view->cols - first) : 0;
   if (count == kWeightGroup && source.view->dtype == Dtype::kBf16 && source.view->col_stride == 1) {
     uint16_t bits[kWeightGroup];
-    const auto* bytes = static_cast<const char*>(source.view->data) + 2 * source.view->Index(source.row, first);
+    const auto* bytes =
+        static_cast<const char*>(source.view->data) + 2 * source.view->Index(source.row, first);
     hwy::Prefetch(bytes + 4 * kFetchBytes);  // A panel reads more rows at once than the processor follows.
     std::memcpy(bits, bytes, sizeof(bits));
     for (int i = 0; i < kWeightGroup; ++i) values[i] = FromBf16(bits[i]);
@@ -53,20 +54,24 @@ HWY_INLINE F32 FitInt4Scale(const F32* values, F32 extreme) {
       cross = hn::Add(cross, hn::Mul(code, values[i]));
       square = hn::Add(square, hn::Mul(code, code));
     }
-    const auto better = hn::Or(hn::SetMask(kF32, t == 0), hn::Gt(hn::Mul(hn::Mul(cross, cross), best_square),
-                                                                 hn::Mul(hn::Mul(best_cross, best_cross), square)));
+    const auto better =
+        hn::Or(hn::SetMask(kF32, t == 0), hn::Gt(hn::Mul(hn::Mul(cross, cross), best_square),
+                                                 hn::Mul(hn::Mul(best_cross, best_cross), square)));
     best_cross = hn::IfThenElse(better, cross, best_cross);
     best_square = hn::IfThenElse(better, square, best_square);
   }
-  return hn::IfThenZeroElse(hn::Lt(hn::Abs(extreme), hn::Set(kF32, 1e-30F)), hn::Div(best_cross, best_square));
+  return hn::IfThenZeroElse(hn::Lt(hn::Abs(extreme), hn::Set(kF32, 1e-30F)),
+                            hn::Div(best_cross, best_square));
 }
 
 // Rounds the group that starts at input `first` in each of kLanes sources.
-inline HWY_NOINLINE void QuantizeGroups(WeightFormat format, const SourceRow* sources, int first, LaneGroups& groups) {
+inline HWY_NOINLINE void QuantizeGroups(WeightFormat format, const SourceRow* sources, int first,
+                                        LaneGroups& groups) {
   if (format == WeightFormat::kMxfp4) {  // Checkpoints come in this format, so there is nothing to speed up.
     for (int lane = 0; lane < kLanes; ++lane) {
       const auto [view, row] = sources[lane];
-      const QuantizedGroup group = view != nullptr ? QuantizeGroup(format, *view, row, first) : QuantizedGroup{};
+      const QuantizedGroup group =
+          view != nullptr ? QuantizeGroup(format, *view, row, first) : QuantizedGroup{};
       for (int i = 0; i < kWeightGroup; ++i) groups.codes[i][lane] = static_cast<uint8_t>(group.codes[i]);
       groups.scales[lane] = group.scale;
     }
@@ -83,8 +88,10 @@ inline HWY_NOINLINE void QuantizeGroups(WeightFormat format, const SourceRow* so
   }
   const bool int4 = format == WeightFormat::kInt4;
   HWY_ALIGN float scales[kLanes];
-  hn::Store(int4 ? FitInt4Scale(values, extreme) : hn::Div(hn::Abs(extreme), hn::Set(kF32, 127)), kF32, scales);
-  for (int lane = 0; lane < kLanes; ++lane) scales[lane] = FromBf16(groups.scales[lane] = ToBf16(scales[lane]));
+  hn::Store(int4 ? FitInt4Scale(values, extreme) : hn::Div(hn::Abs(extreme), hn::Set(kF32, 127)), kF32,
+            scales);
+  for (int lane = 0; lane < kLanes; ++lane)
+    scales[lane] = FromBf16(groups.scales[lane] = ToBf16(scales[lane]));
   const F32 stored = hn::Load(kF32, scales);
   const F32 inverse =
       hn::IfThenZeroElse(hn::Lt(hn::Abs(stored), hn::Set(kF32, 1e-30F)), hn::Div(hn::Set(kF32, 1), stored));

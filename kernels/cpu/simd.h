@@ -23,24 +23,28 @@ struct SourceRow {
 };
 
 // A panel holds the weights of a few outputs, one in each vector lane, in the order in which they are read.
+struct Panels {
+  std::byte* memory = nullptr;
+  int64_t count = 0;
+  int groups = 0;  // Of kWeightGroup inputs, in each.
+};
+
 // An operand is a row of activations in the form that the format multiplies by.
 struct MatrixLayout {
   int panel_columns = 0;
-  int panel_group_bytes = 0;    // For each kWeightGroup inputs.
-  int operand_group_bytes = 0;  // Likewise.
-  int tile_rows = 0;            // Rows that share one pass over a panel.
+  int operand_group_bytes = 0;
+  int tile_rows = 0;  // Rows that share one pass over a panel.
 };
 
 // The most that `operand_group_bytes` can be.
 inline constexpr int kMaxOperandGroupBytes = kWeightGroup * sizeof(float);
 
 struct StripProduct {
-  const std::byte* panels = nullptr;
+  int64_t first_panel = 0;
   int panel_count = 0;
-  int groups = 0;
+  int64_t next_panel = 0;  // What this thread will probably read afterwards.
   std::span<const std::byte* const> operands;
-  float* out = nullptr;                    // [operands][kStripColumns].
-  const std::byte* next_panels = nullptr;  // What this thread will probably read next.
+  float* out = nullptr;  // [operands][kStripColumns].
 };
 
 // For one weight format.
@@ -49,11 +53,12 @@ class MatrixKernels {
   virtual ~MatrixKernels() = default;
 
   virtual MatrixLayout Layout() const = 0;
+  virtual int64_t Bytes(const Panels& panels) const = 0;
   // Takes a source for each of the panel's columns.
-  virtual void Pack(const SourceRow* sources, int groups, std::byte* panel) const = 0;
-  virtual void UnpackColumn(const std::byte* panel, int column, std::span<float> values) const = 0;
+  virtual void Pack(const SourceRow* sources, const Panels& panels, int64_t panel) const = 0;
+  virtual void Unpack(const Panels& panels, int64_t column, std::span<float> values) const = 0;
   virtual void MakeOperand(std::span<const float> values, std::byte* operand) const = 0;
-  virtual void Multiply(const StripProduct& product) const = 0;
+  virtual void Multiply(const Panels& panels, const StripProduct& product) const = 0;
 };
 
 // A query is one head of one row. The queries of a sequence that share a KV head are numbered by row, and

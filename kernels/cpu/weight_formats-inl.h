@@ -19,28 +19,82 @@ namespace turnout::cpu::HWY_NAMESPACE {
 constexpr int kPanelVectors = kLanes == 16 ? 4 : 2;
 constexpr int kPanelColumns = kPanelVectors * kLanes;
 
+// Processors prefetch only so far along any one stream of addresses, so a core that follows several reads
+// memory faster: by a third, on Zen 3.
+constexpr int kMemoryStreams = 4;
+
+// One group of one panel: kCodeVectors vectors of codes, dealt out over kPlanes arrays, and its scales in
+// another.
+template <int kCodeVectors, int kScaleBytes, int kPlanes = kMemoryStreams>
+class PanelGroup {
+  static constexpr int kPlaneVectors = kCodeVectors / kPlanes;
+  static constexpr int kPageBytes = 4096;
+  // Planes start at different places within a page, so that they do not compete for sets of the cache.
+  static constexpr int kStaggerBytes = 9 * kFetchBytes;
+
+ public:
+  static constexpr int kStepBytes = kPlaneVectors * kVectorBytes;  // From one group to the next in a plane.
+
+  static constexpr int64_t Bytes(int64_t groups) {
+    return kPlanes * PlaneBytes(groups) + groups * kScaleBytes;
+  }
+
+  PanelGroup(const Panels& panels, int64_t panel)
+      : plane_bytes_(PlaneBytes(panels.count * panels.groups)),
+        codes_(panels.memory + panel * panels.groups * kStepBytes),
+        scales_(panels.memory + kPlanes * plane_bytes_ + panel * panels.groups * kScaleBytes) {}
+
+  HWY_INLINE void Advance() {
+    codes_ += kStepBytes;
+    scales_ += kScaleBytes;
+  }
+
+  template <typename T = uint8_t>
+  HWY_INLINE T* Codes(int vector) const {
+    return reinterpret_cast<T*>(codes_ + vector / kPlaneVectors * plane_bytes_ +
+                                vector % kPlaneVectors * kVectorBytes);
+  }
+  HWY_INLINE uint16_t* Scales() const { return reinterpret_cast<uint16_t*>(scales_); }
+
+  const uint8_t* Plane(int plane) const { return Codes(plane % kPlanes * kPlaneVectors); }
+
+ private:
+  static constexpr int64_t PlaneBytes(int64_t groups) {
+    return (groups * kStepBytes + kPageBytes - 1) / kPageBytes * kPageBytes + kStaggerBytes;
+  }
+
+  int64_t plane_bytes_;
+  std::byte* codes_;
+  std::byte* scales_;
+};
+
+// Each lane holds two consecutive weights.
 struct Bf16Format {
   static constexpr int kTileRows = 6;
+  static constexpr bool kWidens = false;
+  static constexpr int kPairs = kWeightGroup / 2;
 
-  struct Weights {
-    uint16_t pairs[kWeightGroup / 2][kPanelColumns][2];
-  };
+  using Group = PanelGroup<kPairs * kPanelVectors, 0>;
   struct Operand {
     Bf16Pairs::Factor factors[kWeightGroup];
   };
 
-  static HWY_INLINE void Pack(const SourceRow* sources, int first, Weights& weights) {
+  static HWY_INLINE uint16_t* Pair(const Group& weights, int pair, int column) {
+    return weights.Codes<uint16_t>(pair * kPanelVectors) + 2 * column;
+  }
+
+  static HWY_INLINE void Pack(const SourceRow* sources, int first, const Group& weights) {
     for (int column = 0; column < kPanelColumns; ++column) {
-    float values[kWeightGroup];
-    ReadGroup(sources[column], first, values);
-    uint16_t bits[kWeightGroup];
-    for (int i = 0; i < kWeightGroup; ++i) bits[i] = ToBf16(values[i]);
-    for (int i = 0; i < kWeightGroup; i += 2) std::memcpy(weights.pairs[i / 2][column], bits + i, 4);
+      float values[kWeightGroup];
+      ReadGroup(sources[column], first, values);
+      uint16_t bits[kWeightGroup];
+      for (int i = 0; i < kWeightGroup; ++i) bits[i] = ToBf16(values[i]);
+      for (int pair = 0; pair < kPairs; ++pair) std::memcpy(Pair(weights, pair, column), bits + 2 * pair, 4);
     }
   }
 
-  static HWY_INLINE float Value(const Weights& weights, int column, int i) {
-    return FromBf16(weights.pairs[i / 2][column][i % 2]);
+  static HWY_INLINE float Value(const Group& weights, int column, int i) {
+    return FromBf16(Pair(weights, i / 2, column)[i % 2]);
   }
 
   static HWY_INLINE void Encode(const float* values, Operand& operand) {
@@ -48,90 +102,62 @@ struct Bf16Format {
   }
 
   template <int kRows>
-  static HWY_INLINE void Accumulate(const Weights& weights, const Operand* const (&rows)[kRows],
-                                    int64_t group, F32 (&totals)[kRows][kPanelVectors]) {
+  static HWY_INLINE void Accumulate(const Group& weights, const Operand* const (&rows)[kRows], int64_t group,
+                                    F32 (&totals)[kRows][kPanelVectors]) {
     const Bf16Pairs::Factor* factors[kRows];
     TURNOUT_UNROLL
     for (int r = 0; r < kRows; ++r) factors[r] = rows[r][group].factors;
-    for (int pair = 0; pair < kWeightGroup / 2; ++pair) {
-      Bf16Pairs::Accumulate(factors, 2 * pair, weights.pairs[pair][0], totals);
+    TURNOUT_UNROLL
+    for (int pair = 0; pair < kPairs; ++pair) {
+      Bf16Pairs::Accumulate(factors, 2 * pair, Pair(weights, pair, 0), totals);
     }
   }
 };
 
-// The low-bit formats multiply bytes, a quad of four inputs at a time. The instructions want one side
-// unsigned, so `Load` returns codes with kZero added, and the sum starts from a value that takes it away
-// again.
+// The low-bit formats multiply bytes, a quad of four inputs in each lane. The instructions want one side
+// unsigned, so they take codes with kZero added, and the sum starts from a value that takes it away again.
 constexpr int kQuads = kWeightGroup / 4;
 
-// A quad's codes plus `zero`, as the bytes of each lane.
-HWY_INLINE U32 JoinQuad(const LaneGroups& groups, int quad, int zero) {
-  U32 bytes = hn::Zero(kU32);
-  TURNOUT_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const U32 code = hn::Add(LoadAs(kU32, groups.codes[4 * quad + i]), hn::Set(kU32, zero));
-    bytes = hn::Or(bytes, hn::ShiftLeftSame(hn::And(code, hn::Set(kU32, 255)), 8 * i));
-  }
-  return bytes;
-}
-
-// Quads 2n and 2n + 1 share their bytes.
-struct Nibbles {
-  uint8_t bytes[kQuads / 2][kPanelColumns][4];
-
-  HWY_INLINE void Set(int vector, const LaneGroups& groups, int zero) {
-    for (int pair = 0; pair < kQuads / 2; ++pair) {
-      const U32 both = hn::Or(JoinQuad(groups, 2 * pair, zero), hn::ShiftLeft<4>(JoinQuad(groups, 2 * pair + 1, zero)));
-      hn::StoreU(hn::BitCast(kU8, both), kU8, bytes[pair][vector * kLanes]);
-    }
-  }
-  HWY_INLINE int Get(int column, int i) const { return (bytes[i / 8][column][i % 4] >> (i & 4)) & 15; }
-  HWY_INLINE U8 Load(int quad, int vector) const {
-    const U32 both = LoadAs(kU32, bytes[quad / 2][vector * kLanes]);
-    return hn::And(hn::BitCast(kU8, quad % 2 == 0 ? both : hn::ShiftRight<4>(both)), hn::Set(kU8, 15));
-  }
-};
+// In each of these types, a code is stored in kBits bits with kStoredZero added, and `Decode` makes the
+// multiplier's bytes of that.
 
 struct Int4Codes {
   static constexpr WeightFormat kFormat = WeightFormat::kInt4;
+  static constexpr int kBits = 4;
+  static constexpr int kPlanes = kMemoryStreams;
   static constexpr int kZero = 8;
-  Nibbles nibbles;
+  static constexpr int kStoredZero = kZero;
 
-  HWY_INLINE void Set(int vector, const LaneGroups& groups) { nibbles.Set(vector, groups, kZero); }
-HWY_INLINE int Get(int column, int i) const { return nibbles.Get(column, i) - kZero; }
-  HWY_INLINE U8 Load(int quad, int vector) const { return nibbles.Load(quad, vector); }
+  static HWY_INLINE U8 Decode(U8 stored) { return stored; }
+  static HWY_INLINE uint16_t ScaleToBf16(uint16_t scale) { return scale; }
 };
 
 // Twice an E2M1 value is an integer, and half its scale is a bf16.
-struct Mxfp4Codes {
+struct Mxfp4Codes : Int4Codes {
   static constexpr WeightFormat kFormat = WeightFormat::kMxfp4;
   static constexpr int kZero = 12;
-  alignas(16) static constexpr uint8_t kDoubled[16] = {12, 13, 14, 15, 16, 18, 20, 24,
-                                                       12, 11, 10, 9,  8,  6,  4,  0};
-  Nibbles nibbles;
+  static constexpr int kStoredZero = 0;
 
-  HWY_INLINE void Set(int vector, const LaneGroups& groups) { nibbles.Set(vector, groups, 0); }
-HWY_INLINE int Get(int column, int i) const { return kDoubled[nibbles.Get(column, i)] - kZero; }
-  HWY_INLINE U8 Load(int quad, int vector) const {
-    return hn::TableLookupBytes(hn::LoadDup128(kU8, kDoubled), nibbles.Load(quad, vector));
+  static HWY_INLINE U8 Decode(U8 stored) {
+    const U8 doubled =
+        hn::Dup128VecFromValues(kU8, 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
+    return hn::TableLookupBytes(doubled, stored);
   }
+  static HWY_INLINE uint16_t ScaleToBf16(uint16_t exponent) { return ToBf16(Mxfp4Value(1, exponent)); }
 };
 
 // Without VNNI, two products of whole bytes would saturate, so the codes stay signed.
-struct Int8Codes {
+struct Int8Codes : Int4Codes {
   static constexpr WeightFormat kFormat = WeightFormat::kInt8;
+  static constexpr int kBits = 8;
   static constexpr int kZero = kHasVnni ? 128 : 0;
-  uint8_t bytes[kQuads][kPanelColumns][4];
+  static constexpr int kStoredZero = kZero;
+};
 
-  HWY_INLINE void Set(int vector, const LaneGroups& groups) {
-    for (int quad = 0; quad < kQuads; ++quad) {
-      hn::StoreU(hn::BitCast(kU8, JoinQuad(groups, quad, kZero)), kU8, bytes[quad][vector * kLanes]);
-    }
-  }
-HWY_INLINE int Get(int column, int i) const {
-    return static_cast<int8_t>(bytes[i / 4][column][i % 4] - kZero);
-  }
-  HWY_INLINE U8 Load(int quad, int vector) const { return LoadAs(kU8, bytes[quad][vector * kLanes]); }
+// Either 4-bit format after `Widen`. It is read from the cache, where one plane is enough.
+struct WideCodes : Int4Codes {
+  static constexpr int kBits = 8;
+  static constexpr int kPlanes = 1;
 };
 
 // A group's products are summed exactly, as integers, and then scaled and added to the row's total.
@@ -139,36 +165,63 @@ template <typename Codes>
 struct LowBitFormat {
   // Without VNNI, a group of 4-bit products is summed in the two halves of each lane and widened only once.
   static constexpr bool kHalfSums = !kHasVnni && Codes::kFormat != WeightFormat::kInt8;
+  static constexpr bool kWidens = kHalfSums;
   static constexpr int kTileRows = kHasVnni || Codes::kFormat == WeightFormat::kInt4 ? 5 : 4;
+  static constexpr int kQuadsPerByte = 8 / Codes::kBits;
+  static constexpr int kScaleBytes = kPanelColumns * sizeof(uint16_t);
 
-  struct Weights {
-    uint16_t scales[kPanelVectors / 2][kLanes][2];  // bf16. Vectors 2n and 2n + 1 share their lanes.
-    Codes codes;
-  };
+  using Group = PanelGroup<kQuads / kQuadsPerByte * kPanelVectors, kScaleBytes, Codes::kPlanes>;
   struct Operand {
     int8_t codes[kWeightGroup];
     float scale;
     uint32_t start;
   };
 
-  static HWY_INLINE auto& Scale(auto& weights, int column) {
-    return weights.scales[column / (2 * kLanes)][column % kLanes][column / kLanes % 2];
+  // Scales are bf16, and those of vectors 2n and 2n + 1 share their lanes.
+  static HWY_INLINE uint16_t& Scale(const Group& weights, int vector, int lane) {
+    return weights.Scales()[2 * (vector / 2 * kLanes + lane) + vector % 2];
   }
 
-  static HWY_INLINE void Pack(const SourceRow* sources, int first, Weights& weights) {
+  static HWY_INLINE U8 Load(const Group& weights, int quad, int vector) {
+    U32 stored = LoadAs(kU32, weights.Codes(quad / kQuadsPerByte * kPanelVectors + vector));
+    if constexpr (Codes::kBits == 4) {
+      stored = hn::And(quad % 2 == 0 ? stored : hn::ShiftRight<4>(stored), hn::Set(kU32, 0x0f0f0f0f));
+    }
+    return Codes::Decode(hn::BitCast(kU8, stored));
+  }
+
+  static HWY_INLINE void Pack(const SourceRow* sources, int first, const Group& weights) {
     for (int v = 0; v < kPanelVectors; ++v) {
       LaneGroups groups;
       QuantizeGroups(Codes::kFormat, sources + v * kLanes, first, groups);
-      weights.codes.Set(v, groups);
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const uint16_t scale = groups.scales[lane];
-        Scale(weights, v * kLanes + lane) = Codes::kFormat == WeightFormat::kMxfp4 ? ToBf16(Mxfp4Value(1, scale)) : scale;
+      for (int lane = 0; lane < kLanes; ++lane)
+        Scale(weights, v, lane) = Codes::ScaleToBf16(groups.scales[lane]);
+      for (int word = 0; word < kQuads / kQuadsPerByte; ++word) {
+        U32 bits = hn::Zero(kU32);
+        TURNOUT_UNROLL
+        for (int i = 0; i < 4 * kQuadsPerByte; ++i) {
+          const U32 code = hn::Add(LoadAs(kU32, groups.codes[4 * kQuadsPerByte * word + i]),
+                                   hn::Set(kU32, Codes::kStoredZero));
+          bits = hn::Or(bits, hn::ShiftLeftSame(hn::And(code, hn::Set(kU32, 255)), i % 4 * 8 + i / 4 * 4));
+        }
+        hn::StoreU(hn::BitCast(kU8, bits), kU8, weights.Codes(word * kPanelVectors + v));
       }
     }
   }
 
-  static HWY_INLINE float Value(const Weights& weights, int column, int i) {
-    return static_cast<float>(weights.codes.Get(column, i)) * FromBf16(Scale(weights, column));
+  static HWY_INLINE float Value(const Group& weights, int column, int i) {
+    uint8_t codes[kLanes][4];
+    hn::StoreU(Load(weights, i / 4, column / kLanes), kU8, codes[0]);
+    const auto code = static_cast<int8_t>(codes[column % kLanes][i % 4] - Codes::kZero);
+    return static_cast<float>(code) * FromBf16(Scale(weights, column / kLanes, column % kLanes));
+  }
+
+  // Gives each code a byte of its own, so that many tiles can share the cost of unpacking.
+  static HWY_INLINE void Widen(const Group& weights, const auto& wide) {
+    std::memcpy(wide.Scales(), weights.Scales(), kScaleBytes);
+    ForTile<kQuads, kPanelVectors>([&](int quad, int v) HWY_ATTR {
+      hn::StoreU(Load(weights, quad, v), kU8, wide.Codes(quad * kPanelVectors + v));
+    });
   }
 
   static HWY_INLINE void Encode(const float* values, Operand& operand) {
@@ -201,14 +254,14 @@ struct LowBitFormat {
   }
 
   template <int kRows>
-  static HWY_INLINE void Accumulate(const Weights& weights, const Operand* const (&rows)[kRows],
-                                    int64_t group, F32 (&totals)[kRows][kPanelVectors]) {
+  static HWY_INLINE void Accumulate(const Group& weights, const Operand* const (&rows)[kRows], int64_t group,
+                                    F32 (&totals)[kRows][kPanelVectors]) {
     I32 sums[kRows][kPanelVectors];
     TURNOUT_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
       U8 codes[kPanelVectors];
       TURNOUT_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) codes[v] = weights.codes.Load(quad, v);
+      for (int v = 0; v < kPanelVectors; ++v) codes[v] = Load(weights, quad, v);
       ForTile<kRows, kPanelVectors>([&](int r, int v) HWY_ATTR {
         const Operand& operand = rows[r][group];
         const I32 sum = quad == 0 ? BroadcastWord(kI32, &operand.start) : sums[r][v];
@@ -218,8 +271,8 @@ struct LowBitFormat {
     }
     ForTile<kRows, kPanelVectors>([&](int r, int v) HWY_ATTR {
       const I32 sum = kHalfSums ? AddHalves(hn::BitCast(kI16, sums[r][v])) : sums[r][v];
-      const F32 scale =
-          hn::Mul(Bf16Half(LoadAs(kU32, weights.scales[v / 2]), v % 2), hn::Set(kF32, rows[r][group].scale));
+      const F32 scale = hn::Mul(Bf16Half(LoadAs(kU32, &Scale(weights, v - v % 2, 0)), v % 2),
+                                hn::Set(kF32, rows[r][group].scale));
       totals[r][v] = hn::MulAdd(hn::ConvertTo(kF32, sum), scale, totals[r][v]);
     });
   }

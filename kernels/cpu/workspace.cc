@@ -26,6 +26,7 @@ absl::StatusOr<std::unique_ptr<CpuWorkspace>> CpuWorkspace::Create(const Workspa
                    Reserve(operands * OperandRows::Stride(std::max(shape.hidden, heads * head_dim))));
   ASSIGN_OR_RETURN(w->activated_memory, Reserve(picks * OperandRows::Stride(shape.expert_width)));
   w->sequence_of_row.resize(rows);
+  w->place_of_row.resize(rows);
   w->attention_items.reserve(rows * heads);
   w->operands.resize(std::max(picks, operands));
   w->blocks.reserve(w->operands.size());

@@ -28,6 +28,7 @@ inline std::span<const float> Values(const Vector* vector) {
 // The attention of some queries of one sequence to one KV head.
 struct AttentionItem {
   const SequenceSlice* sequence = nullptr;
+  int dropped_rows = 0;  // At the start of the sequence; queries are numbered from the next.
   int kv_head = 0;
   int first_query = 0;
   int queries = 0;
@@ -35,6 +36,8 @@ struct AttentionItem {
 
 // A pick is numbered row * top_k + rank. A slot is its place once picks are sorted by expert.
 struct CpuWorkspace : Workspace {
+  static constexpr int kDropped = -1;
+
   static absl::StatusOr<std::unique_ptr<CpuWorkspace>> Create(const WorkspaceShape& shape,
                                                               Executor& executor);
 
@@ -56,6 +59,7 @@ struct CpuWorkspace : Workspace {
   const Batch* batch = nullptr;
   int rows = 0;
   std::vector<const SequenceSlice*> sequence_of_row;
+  std::vector<int> place_of_row;  // Where each row of the batch is now, or kDropped.
   RowBuffer<float> residual;
   RowBuffer<float> normed;
   RowBuffer<float> qkv;
