@@ -19,8 +19,9 @@ namespace {
 
 using enum Node::Kind;
 
-// Real templates take tens to hundreds of steps for each message.
-constexpr int64_t kMaxSteps = 20'000'000;
+// Most templates take tens of steps for each message. That of gpt-oss is quadratic in tool calls, and this
+// leaves it room for well over a thousand.
+constexpr int64_t kMaxSteps = 100'000'000;
 constexpr int64_t kTextBytesPerStep = 256;
 constexpr int64_t kItemsPerStep = 8;
 constexpr int64_t kStepsPerNamespace = 16;
