@@ -25,7 +25,8 @@ constexpr int kSegmentPages = 8;
 constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
 constexpr int kTileVectors = 2;
 constexpr int kTileColumns = kTileVectors * kLanes;
-constexpr int kTileQueries = kLanes == 16 ? 8 : 4;
+constexpr int kTileQueries = kLanes == 16 ? 8 : 5;
+constexpr int kUnrolledTerms = 8;  // Of a dot product. Every tile width is a multiple of it.
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 // One head of one page: keys [dim / 2][token][2], values [token / 2][dim][2], and for int8 a scale for each
@@ -64,10 +65,8 @@ class BlockAttention {
     const int end = queries_[block_.queries - 1].end;
     for (int start = queries_[0].begin / kSegmentTokens * kSegmentTokens; start < end;
          start += kSegmentTokens) {
-      for (int first = 0; first < block_.queries; first += kTileQueries) {
-        WithConstant<kTileQueries>(block_.queries - first,
-                                   [&](auto count) HWY_ATTR { AttendSegment<count>(first, start); });
-      }
+      ForEachTile<kTileQueries>(block_.queries, [&](int /*tile*/, int first, auto count)
+                                                    HWY_ATTR { AttendSegment<count>(first, start); });
     }
     for (int i = 0; i < block_.queries; ++i) {
       const float inverse = 1 / queries_[i].mass;
@@ -151,12 +150,13 @@ class BlockAttention {
         const Stored* keys = reinterpret_cast<const Stored*>(pages.heads[p]) + 2 * slot;
         typename Pairs::Sum sums[kQueries][kTileVectors];
         ForTile<kQueries, kTileVectors>([&](int i, int v) HWY_ATTR { sums[i][v] = Pairs::Zero(); });
-        // Pages lie apart, so the processor cannot guess the next. The tiles of this one fetch it between
-        // them.
+        // Pages lie apart, so the processor cannot guess the next. The first tile of queries fetches it.
         const Stored* fetch = reinterpret_cast<const Stored*>(pages.heads[p + 1]) + 2 * slot * dims;
-        for (int64_t d = 0; d < dims; d += 2) {
-          FetchFourColumns(fetch + 2 * kTileColumns * d);
-          Pairs::Accumulate(rows, d, keys + d * kPageTokens, sums);
+        for (int64_t d = 0; d < dims; d += kUnrolledTerms) {
+          if (first == 0) FetchShare(fetch + 2 * kTileColumns * d);
+          TURNOUT_UNROLL
+          for (int i = 0; i < kUnrolledTerms; i += 2)
+            Pairs::Accumulate(rows, d + i, keys + (d + i) * kPageTokens, sums);
         }
         ForTile<kQueries, kTileVectors>([&](int i, int v) HWY_ATTR {
           F32 score = hn::Mul(Pairs::ToFloat(sums[i][v]), hn::Set(kF32, queries_[first + i].scale));
@@ -167,9 +167,11 @@ class BlockAttention {
     }
   }
 
-  static HWY_INLINE void FetchFourColumns(const Stored* from) {
+  // As many keys as one turn of the loop reads, and as many values.
+  static HWY_INLINE void FetchShare(const Stored* from) {
     TURNOUT_UNROLL
-    for (size_t i = 0; i < 4 * kTileColumns; i += kFetchBytes / sizeof(Stored)) hwy::Prefetch(from + i);
+    for (size_t i = 0; i < 2 * kUnrolledTerms * kTileColumns; i += kFetchBytes / sizeof(Stored))
+      hwy::Prefetch(from + i);
   }
 
   // Turns one query's scores into the weights of the values, and adds their mass to its state.
@@ -221,8 +223,10 @@ class BlockAttention {
       ForTile<kQueries, kTileVectors>([&](int i, int v) HWY_ATTR { sums[i][v] = Pairs::Zero(); });
       for (int64_t p = 0; p < pages.count; ++p) {
         const Stored* values = reinterpret_cast<const Stored*>(pages.heads[p] + layout_.values) + 2 * d;
-        for (int64_t slot = 0; slot < kPageTokens; slot += 2) {
-          Pairs::Accumulate(rows, p * kPageTokens + slot, values + slot * dims, sums);
+        for (int64_t slot = 0; slot < kPageTokens; slot += kUnrolledTerms) {
+          TURNOUT_UNROLL
+          for (int i = 0; i < kUnrolledTerms; i += 2, values += 2 * dims)
+            Pairs::Accumulate(rows, p * kPageTokens + slot + i, values, sums);
         }
       }
       ForTile<kQueries, kTileVectors>([&](int i, int v) HWY_ATTR {

@@ -48,17 +48,12 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyTile(const typename Format::Group& first_g
 template <typename Format, typename NextGroup>
 void MultiplyPanel(const typename Format::Group& weights, int groups,
                    std::span<const std::byte* const> operands, float* out, const NextGroup& next) {
-  const int rows = operands.size();
-  const int tiles = CeilDiv(rows, Format::kTileRows);
-  for (int tile = 0, row = 0; tile < tiles; ++tile) {
-    const int tile_rows = CeilDiv(rows - row, tiles - tile);
-    WithConstant<Format::kTileRows>(tile_rows, [&](auto constant) HWY_ATTR {
-      MultiplyTile<Format, constant, NextGroup::kStepBytes>(weights, groups, &operands[row],
-                                                            out + row * kStripColumns,
-                                                            tiles == 1 ? weights.Plane(0) : next.Plane(tile));
-    });
-    row += tile_rows;
-  }
+  const bool one_tile = operands.size() <= Format::kTileRows;
+  ForEachTile<Format::kTileRows>(operands.size(), [&](int tile, int row, auto rows) HWY_ATTR {
+    MultiplyTile<Format, rows, NextGroup::kStepBytes>(weights, groups, &operands[row],
+                                                      out + row * kStripColumns,
+                                                      one_tile ? weights.Plane(0) : next.Plane(tile));
+  });
 }
 
 template <typename Format>

@@ -20,13 +20,30 @@ using Memory = std::shared_ptr<std::byte>;
 // Committed a small page at a time.
 absl::StatusOr<Memory> Reserve(int64_t bytes);
 
-// Rows of up to a fixed width. Each starts on a cache line, and rows whose width is a power of two do not all
-// compete for one set of the cache.
+// Packs allocations side by side in huge pages, so that streaming through small matrices misses the TLB no
+// more than streaming through large ones. A chunk goes back to the system with its last allocation.
+class HugePageArena {
+ public:
+  absl::StatusOr<Memory> Allocate(int64_t bytes);
+
+ private:
+  std::weak_ptr<std::byte> chunk_;
+  std::byte* next_ = nullptr;
+  int64_t free_bytes_ = 0;
+};
+
+// Rounds up to an odd number of cache lines, so that rows this far apart do not compete for a few sets of the
+// cache.
+constexpr int64_t RowStrideBytes(int64_t bytes) {
+  return (CeilDiv(bytes, kCacheLineBytes) | 1) * kCacheLineBytes;
+}
+
+// Rows of up to a fixed width.
 template <typename T>
 class RowBuffer {
  public:
   absl::Status Reserve(int64_t rows, int64_t width) {
-    stride_ = (CeilDiv(width * int64_t{sizeof(T)}, kCacheLineBytes) | 1) * kCacheLineBytes / sizeof(T);
+    stride_ = RowStrideBytes(width * sizeof(T)) / sizeof(T);
     ASSIGN_OR_RETURN(memory_, cpu::Reserve(rows * stride_ * sizeof(T)));
     return absl::OkStatus();
   }
@@ -38,18 +55,6 @@ class RowBuffer {
  private:
   Memory memory_;
   int64_t stride_ = 0;
-};
-
-// Packs allocations side by side in huge pages, so that streaming through small matrices misses the TLB no
-// more than streaming through large ones. A chunk goes back to the system with its last allocation.
-class HugePageArena {
- public:
-  absl::StatusOr<Memory> Allocate(int64_t bytes);
-
- private:
-  std::weak_ptr<std::byte> chunk_;
-  std::byte* next_ = nullptr;
-  int64_t free_bytes_ = 0;
 };
 
 }  // namespace turnout::cpu

@@ -58,6 +58,7 @@ absl::StatusOr<std::unique_ptr<PackedMatrix>> PackedMatrix::Pack(const MatrixSou
   packed->outputs_ = source.rows();
   const int columns = RoundUp(source.rows(), source.gated ? kStripColumns : layout.panel_columns);
   const int panels = packed->panels_each_ = columns / layout.panel_columns;
+  packed->strip_panels_ = kStripColumns / layout.panel_columns;
   packed->panels_ = {.count = int64_t{source.count()} * panels,
                      .groups = CeilDiv(source.cols(), kWeightGroup)};
   ASSIGN_OR_RETURN(packed->memory_, arena.Allocate(packed->kernels_->Bytes(packed->panels_)));
@@ -72,10 +73,6 @@ absl::StatusOr<std::unique_ptr<PackedMatrix>> PackedMatrix::Pack(const MatrixSou
     packed->kernels_->Pack(sources, packed->panels_, panel);
   });
   return packed;
-}
-
-int64_t PackedMatrix::FirstPanel(int matrix, int strip) const {
-  return int64_t{matrix} * panels_each_ + strip * kStripColumns / layout_.panel_columns;
 }
 
 void PackedMatrix::Multiply(int matrix, int strip, std::span<const std::byte* const> operands, float* out,

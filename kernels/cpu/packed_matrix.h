@@ -28,11 +28,13 @@ class PackedMatrix : public Matrix {
   int count() const { return count_; }
   int inputs() const { return inputs_; }
   int outputs() const { return outputs_; }
-  int strips() const { return CeilDiv(panels_each_ * layout_.panel_columns, kStripColumns); }
+  int strips() const { return CeilDiv(panels_each_, strip_panels_); }
   const MatrixLayout& layout() const { return layout_; }
   const MatrixKernels& kernels() const { return *kernels_; }
 
-  int64_t FirstPanel(int matrix, int strip) const;
+  int64_t FirstPanel(int matrix, int strip) const {
+    return int64_t{matrix} * panels_each_ + strip * strip_panels_;
+  }
   // Writes [operands][kStripColumns] products, and prefetches `next_panel`.
   void Multiply(int matrix, int strip, std::span<const std::byte* const> operands, float* out,
                 int64_t next_panel) const;
@@ -46,6 +48,7 @@ class PackedMatrix : public Matrix {
   int inputs_ = 0;
   int outputs_ = 0;
   int panels_each_ = 0;  // For each matrix.
+  int strip_panels_ = 0;
   Panels panels_;
   Memory memory_;
 };

@@ -64,7 +64,7 @@ class MatrixKernels {
 // A query is one head of one row. The queries of a sequence that share a KV head are numbered by row, and
 // then by head.
 struct QueryBlock {
-  static constexpr int kMaxQueries = 48;
+  static constexpr int kMaxQueries = 40;  // A multiple of every tile.
 
   int first_query = 0;
   int queries = 0;

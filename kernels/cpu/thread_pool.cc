@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <fstream>
 
 #include "hwy/cache_control.h"
 #include "kernels/numerics.h"
@@ -37,10 +38,19 @@ T Await(const std::atomic<T>& word, Predicate ready) {
 
 }  // namespace
 
-int AvailableCores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
-  return std::max<int>(1, std::thread::hardware_concurrency());
+int AvailableCores(const std::filesystem::path& cgroup) {
+  cpu_set_t set;
+  const int64_t cores =
+      sched_getaffinity(0, sizeof(set), &set) == 0 ? CPU_COUNT(&set) : std::thread::hardware_concurrency();
+  // Version 2 has both numbers in one file and version 1 has one in each. With no limit, the quota is "max"
+  // or -1.
+  int64_t quota = 0;
+  int period = 0;
+  if (!(std::ifstream(cgroup / "cpu.max") >> quota >> period)) {
+    std::ifstream(cgroup / "cpu/cpu.cfs_quota_us") >> quota;
+    std::ifstream(cgroup / "cpu/cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? std::min(cores, CeilDiv(quota, period)) : cores;
 }
 
 ThreadPool::ThreadPool(int threads) : shares_(threads) {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <filesystem>
 #include <thread>
 #include <vector>
 
@@ -10,8 +11,9 @@
 
 namespace turnout::cpu {
 
-// The cores that this process may run on.
-int AvailableCores();
+// The cores that this process may run on, but no more than its container's quota of processor time keeps
+// busy.
+int AvailableCores(const std::filesystem::path& cgroup = "/sys/fs/cgroup");
 
 // Each thread starts on its own run of consecutive items, which keeps its memory reads sequential, and then
 // takes from the ends of the others' runs. A loop is over when its items are, so a thread that is asleep or

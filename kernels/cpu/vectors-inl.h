@@ -129,6 +129,20 @@ HWY_INLINE void WithConstant(int count, const Function& function) {
   function(std::integral_constant<int, kMax>());
 }
 
+// Cuts `count` rows into the fewest tiles of up to kMax, evenly, since a short tile is a slow one. Calls
+// `function(tile, first_row, rows)`, with `rows` a compile-time constant.
+template <int kMax, typename Function>
+HWY_INLINE void ForEachTile(int count, const Function& function) {
+  const int tiles = (count + kMax - 1) / kMax;
+  const int rows_each = tiles > 1 ? count / tiles : count;
+  const int longer_tiles = count - rows_each * tiles;
+  for (int tile = 0, first = 0; tile < tiles; ++tile) {
+    const int rows = rows_each + (tile < longer_tiles ? 1 : 0);
+    WithConstant<kMax>(rows, [&](auto constant) HWY_ATTR { function(tile, first, constant); });
+    first += rows;
+  }
+}
+
 }  // namespace turnout::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -94,10 +94,8 @@ class OperandRows {
   OperandRows(const Memory& memory, const PackedMatrix& matrix)
       : first_(memory.get()), stride_(Stride(matrix.inputs(), matrix.layout().operand_group_bytes)) {}
 
-  // An odd number of cache lines, as in a RowBuffer.
   static int64_t Stride(int inputs, int group_bytes = kMaxOperandGroupBytes) {
-    return (CeilDiv(CeilDiv<int64_t>(inputs, kWeightGroup) * group_bytes, kCacheLineBytes) | 1) *
-           kCacheLineBytes;
+    return RowStrideBytes(CeilDiv<int64_t>(inputs, kWeightGroup) * group_bytes);
   }
 
   std::byte* operator[](int64_t row) const { return first_ + row * stride_; }
