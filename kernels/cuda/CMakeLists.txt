@@ -22,4 +22,7 @@ target_include_directories(turnout_cuda SYSTEM PRIVATE "${TURNOUT_CUTE_INCLUDE}"
 # With contraction on, two kernels could round the same expression differently.
 target_compile_options(turnout_cuda PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
+if(TURNOUT_CUDA_ARCHS STREQUAL "90a")  # What CI builds, and what the kernels are tuned for.
+  target_compile_options(turnout_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warning-as-error>")
+endif()
 target_compile_definitions(turnout_cuda INTERFACE TURNOUT_CUDA)

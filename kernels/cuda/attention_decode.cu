@@ -203,10 +203,10 @@ DecodeKernel(TURNOUT_PARAMS(AttentionParams) p) {
   const int last_index = item.position % kSegmentTokens / kPageTokens;
   const int own_page =
       item.end_segment > last_segment ? p.pages[item.table + item.position / kPageTokens] : kNoPage;
-  int4 pages = segment_pages(item.first_segment);
+  const int4 first_pages = segment_pages(item.first_segment);
   if constexpr (kLoadsAhead<Page>) {
-    load_keys(pages, -1);
-    load_values(pages, -1);
+    load_keys(first_pages, -1);
+    load_values(first_pages, -1);
   }
   if (p.rope != nullptr) PrefetchValues(p.rope + int64_t{item.position} * p.rotary_dim, p.rotary_dim);
   PrefetchValues(p.q_norm.weight, p.heads.head_dim);
@@ -217,8 +217,8 @@ DecodeKernel(TURNOUT_PARAMS(AttentionParams) p) {
   WaitForPreviousKernel();
   PrepareRow<Page>(p, item, heads, own_page, shared);
   if (kLoadsAhead<Page> && item.first_segment == last_segment) {
-    load_keys(pages, last_index);
-    load_values(pages, last_index);
+    load_keys(first_pages, last_index);
+    load_values(first_pages, last_index);
   }
 
   const VisibleKeys window = {WindowStart(item.position, p.window), item.position};
@@ -226,7 +226,7 @@ DecodeKernel(TURNOUT_PARAMS(AttentionParams) p) {
   float out[Registers::kValueUnits][4] = {};
   TURNOUT_UNROLL_BY(1)
   for (int segment = item.first_segment; segment < item.end_segment; ++segment) {
-    const int4 next_pages = segment_pages(segment + 1);
+    const int4 pages = segment_pages(kLoadsAhead<Page> ? segment + 1 : segment);
     if constexpr (!kLoadsAhead<Page>) load_keys(pages, -1);
     PageScores scores;
     TURNOUT_UNROLL
@@ -242,7 +242,7 @@ DecodeKernel(TURNOUT_PARAMS(AttentionParams) p) {
     ScaleScores<Page, true>(scores, p.scale, r.key_scales, segment * kSegmentTokens + Warp() * kPageTokens,
                             {window, window}, highest);
     if constexpr (kLoadsAhead<Page>) {
-      load_keys(next_pages, -1);
+      load_keys(pages, -1);
     } else {
       load_values(pages, -1);
     }
@@ -264,8 +264,7 @@ DecodeKernel(TURNOUT_PARAMS(AttentionParams) p) {
         AddValues(part[unit], masses[index], Page::Unpack(r.values[index][unit]));
       }
     }
-    if constexpr (kLoadsAhead<Page>) load_values(next_pages, -1);
-    pages = next_pages;
+    if constexpr (kLoadsAhead<Page>) load_values(pages, -1);
 
     TURNOUT_UNROLL
     for (int half = 0; half < 2; ++half) {

@@ -24,6 +24,15 @@ StoreKernel(TURNOUT_PARAMS(AttentionParams) p) {
                         p.queries + (int64_t{at.row} * p.heads.heads + job % heads) * Page::kDim);
 }
 
+// Kept in shared memory, since registers are scarce.
+struct Query {
+  int index;  // In [rows][heads].
+  bool exists;
+  VisibleKeys keys;
+};
+
+TURNOUT_DEVICE int OwnQuery(int half) { return 16 * Warp() + 8 * half + Quad(); }
+
 template <typename Page>
 struct PrefillShared {
   static constexpr int kOutputUnits = std::min(Page::kDim, kMaxOutputDims) / 8;
@@ -32,6 +41,7 @@ struct PrefillShared {
   alignas(16) typename Page::Stored keys[kSegmentPages][Page::kUnits][32];
   alignas(16) typename Page::Stored values[kSegmentPages][kOutputUnits][32];
   alignas(16) float scales[kSegmentPages][2 * kPageTokens];
+  Query queries[kPrefillQueries];
 };
 
 // Two warps copy each page.
@@ -47,12 +57,15 @@ TURNOUT_DEVICE void CopyFromPage(void* shared, const char* source, bool exists) 
 }
 
 template <typename Page>
-TURNOUT_DEVICE void ScoreSegment(const PrefillShared<Page>& shared, const uint16_t* const (&queries)[2],
+TURNOUT_DEVICE void ScoreSegment(const PrefillShared<Page>& shared, const uint16_t* queries,
                                  PageScores (&scores)[kSegmentPages]) {
+  const auto query = [&](int half, int block) {
+    return As<uint4>(queries + shared.queries[OwnQuery(half)].index * Page::kDim + 32 * block + 8 * QuadLane());
+  };
   TURNOUT_UNROLL
   for (int block = 0; block < Page::kDim / 32; ++block) {
-    const uint4 query0 = As<uint4>(queries[0] + 32 * block);
-    const uint4 query1 = As<uint4>(queries[1] + 32 * block);
+    const uint4 query0 = query(0, block);
+    const uint4 query1 = query(1, block);
     TURNOUT_UNROLL
     for (int i = 0; i < 4 * kSegmentPages; ++i) {
       AddScores(scores[i / 4].tiles[i % 4], query0, query1,
@@ -84,19 +97,16 @@ PrefillKernel(TURNOUT_PARAMS(AttentionParams) p) {
   const VisibleKeys common_keys = {WindowStart(block_keys.last, p.window), position_of(item.first_query)};
 
   // Queries past the slice's end repeat its last.
-  const int first_query = item.first_query + 16 * Warp() + Quad();
-  const auto head_of = [&](int half) {
-    return kv_head * p.group() + min(first_query + 8 * half, last_query) % p.group();
+  const auto head_of = [&](int query) {
+    return kv_head * p.group() + min(item.first_query + query, last_query) % p.group();
   };
-  const auto index_of = [&](int half) {
-    return int64_t{item.first_row + position_of(first_query + 8 * half) - item.first_position} *
-               p.heads.heads +
-           head_of(half);
-  };
-  const uint16_t* const queries[2] = {p.queries + index_of(0) * Page::kDim + 8 * QuadLane(),
-                                      p.queries + index_of(1) * Page::kDim + 8 * QuadLane()};
-  const int positions[2] = {position_of(first_query), position_of(first_query + 8)};
-  RunningSoftmax softmax[2] = {{p.sinks, head_of(0)}, {p.sinks, head_of(1)}};
+  if (Thread() < kPrefillQueries) {
+    const int position = position_of(item.first_query + Thread());
+    shared.queries[Thread()] = {(item.first_row + position - item.first_position) * p.heads.heads + head_of(Thread()),
+                                item.first_query + Thread() <= last_query,
+                                {WindowStart(position, p.window), position}};
+  }
+  RunningSoftmax softmax[2] = {{p.sinks, head_of(OwnQuery(0))}, {p.sinks, head_of(OwnQuery(1))}};
   float out[Shared::kOutputUnits][4] = {};
 
   const int own_index = Thread() / kPageThreads;
@@ -130,11 +140,10 @@ PrefillKernel(TURNOUT_PARAMS(AttentionParams) p) {
     page = own_page(segment + 1);
 
     PageScores scores[kSegmentPages];
-    ScoreSegment(shared, queries, scores);
+    ScoreSegment(shared, p.queries, scores);
     float highest[2] = {-INFINITY, -INFINITY};
     const auto scale_scores = [&]<bool kMasked>() {
-      const VisibleKeys visible[2] = {{WindowStart(positions[0], p.window), positions[0]},
-                                      {WindowStart(positions[1], p.window), positions[1]}};
+      const VisibleKeys visible[2] = {shared.queries[OwnQuery(0)].keys, shared.queries[OwnQuery(1)].keys};
       TURNOUT_UNROLL
       for (int i = 0; i < kSegmentPages; ++i) {
         ScaleScores<Page, kMasked>(scores[i], p.scale, LoadScales(shared, i, 0), start + i * kPageTokens,
@@ -184,8 +193,9 @@ PrefillKernel(TURNOUT_PARAMS(AttentionParams) p) {
 
   TURNOUT_UNROLL
   for (int half = 0; half < 2; ++half) {
-    if (first_query + 8 * half > last_query) continue;
-    uint16_t* target = p.attended + index_of(half) * p.heads.head_dim;
+    const Query query = shared.queries[OwnQuery(half)];
+    if (!query.exists) continue;
+    uint16_t* target = p.attended + query.index * p.heads.head_dim;
     TURNOUT_UNROLL
     for (int unit = 0; unit < Shared::kOutputUnits; ++unit) {
       const int dim = 8 * (part * Shared::kOutputUnits + unit) + 2 * QuadLane();

@@ -33,8 +33,9 @@ TURNOUT_DEVICE GemmTask FindTask(const GemmLaunch& g, int index, int row_blocks)
   const int rounds = min(kPatchRounds, g.params.round_count - first_round);
   if (rounds <= 0) return {};
   const int in_patch = index - first_round * row_blocks;
-  const int round = first_round + in_patch % rounds;
-  const int first_tile = in_patch / rounds * g.plan.warps;
+  const int round = Opaque(first_round + in_patch % rounds);
+  const int first_tile = Opaque(in_patch / rounds * g.plan.warps);
+  if (!g.params.rounds_are_ready) WaitForPreviousKernel();  // Only now, since the divisions are slow.
   if (g.params.rounds == nullptr) {
     return {{0, round * g.plan.tile, min(g.plan.tile, g.params.slots - round * g.plan.tile)}, first_tile};
   }
@@ -110,11 +111,11 @@ TURNOUT_DEVICE void LoadWeights(const GemmLaunch& g, Pipeline<Block, kGroups>& p
   constexpr int kStageBytes = Pipeline<Block, kGroups>::kTileBytes;
   const PackedMatrix& weights = g.params.weights;
   const int tile_bytes = weights.tile_bytes();
-  if (!g.params.rounds_are_ready) WaitForPreviousKernel();
   int prefetch_at = g.plan.prefetch_bytes > 0 ? g.plan.stages * kStageBytes : -1;
   ForEachTask(g, [&](const GemmTask& task) {
     const char* source = weights.Tile(task.round.expert, task.first_tile);
     const int tiles = min(g.plan.warps, weights.row_tiles() - task.first_tile);
+    TURNOUT_UNROLL_BY(1)
     for (int offset = 0; offset < tile_bytes; offset += kStageBytes, pipeline.Advance()) {
       if (offset == prefetch_at && Lane() < tiles) {
         PrefetchRun(source + Lane() * tile_bytes + offset, min(g.plan.prefetch_bytes, tile_bytes - offset));
@@ -137,8 +138,6 @@ TURNOUT_DEVICE void LoadInputs(const GemmLaunch& g, Pipeline<Block, kGroups>& pi
   const int first = 8 * warp + Lane() / 8;
   const int chunk = Lane() % 8;
   const int swizzled = first * 128 + (chunk ^ first % 8) * 16;
-  WaitForPreviousKernel();
-  StartNextKernel();
   ForEachTask(g, [&](const GemmTask& task) {
     uint32_t row_offsets[kPasses];
     TURNOUT_UNROLL
@@ -146,6 +145,8 @@ TURNOUT_DEVICE void LoadInputs(const GemmLaunch& g, Pipeline<Block, kGroups>& pi
       const int slot = task.round.first_slot + min(first + pass_slots(pass), task.round.slots - 1);
       row_offsets[pass] = Opaque((p.slot_rows == nullptr ? slot : p.slot_rows[slot]) * p.weights.cols);
     }
+    WaitForPreviousKernel();
+    StartNextKernel();
     TURNOUT_UNROLL_BY(1)
     for (int first_col = 0; first_col < p.weights.cols;
          first_col += kGroups * kWeightGroup, pipeline.Advance()) {
@@ -168,6 +169,7 @@ TURNOUT_DEVICE void LoadInputs(const GemmLaunch& g, Pipeline<Block, kGroups>& pi
       ArriveAfterCopies(pipeline.filled());
     }
   });
+  WaitForPreviousKernel();  // For a block with no task, whose exit would start the next kernel.
   WaitForCopies();
 }
 
@@ -182,7 +184,6 @@ TURNOUT_DEVICE void RunGemm(const GemmLaunch& g, Multiply multiply) {
   if (warp < g.plan.warps) {
     if constexpr (kMaxTile == 256) ClaimRegisters<200>();
     // These write only after a stage of input, which comes after the previous kernel's end.
-    if (!g.params.rounds_are_ready) WaitForPreviousKernel();
     ForEachTask(g, [&](const GemmTask& task) { multiply(task, pipeline); });
   } else {
     if constexpr (kMaxTile == 256) YieldRegisters<104>();
