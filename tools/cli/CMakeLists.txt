@@ -1,4 +1,4 @@
-turnout_library(device SOURCES device.cc DEPS turnout_cpu turnout_reference)
+turnout_library(device SOURCES device.cc DEPS turnout_check turnout_cpu $<TARGET_NAME_IF_EXISTS:turnout_cuda>)
 
 find_package(CLI11 CONFIG REQUIRED)
 add_executable(turnout chat.cc main.cc serve.cc)

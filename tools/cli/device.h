@@ -12,4 +12,7 @@ namespace turnout {
 // `device` is auto, cpu, cuda, cuda:N or reference. `threads` is for the CPU back end.
 absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(std::string_view device, int threads);
 
+// Also refuses a GPU that fails the short form of `turnout check`, since CI cannot vouch for it.
+absl::StatusOr<std::unique_ptr<Backend>> MakeCheckedBackend(std::string_view device, int threads);
+
 }  // namespace turnout

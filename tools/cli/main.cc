@@ -11,6 +11,7 @@
 #include "spdlog/sinks/stdout_color_sinks.h"
 #include "spdlog/spdlog.h"
 #include "tools/bench/bench.h"
+#include "tools/check/check.h"
 #include "tools/cli/chat.h"
 #include "tools/cli/device.h"
 #include "tools/cli/serve.h"
@@ -121,7 +122,7 @@ Action AddWorker(CLI::App& command) {
   command.add_option("--model", flags->folder, "The model's folder here, if not at the coordinator's path")
       ->default_str("");
   command.add_option("--advertise", flags->advertise, "The HOST:PORT at which other workers reach this one");
-  return [flags] { return RunWorker(*flags, MakeBackend); };
+  return [flags] { return RunWorker(*flags, MakeCheckedBackend); };
 }
 
 Action AddChat(CLI::App& command) {
@@ -159,6 +160,18 @@ Action AddBench(CLI::App& command) {
   return [flags] { return RunBench(*flags, std::cout); };
 }
 
+Action AddCheck(CLI::App& command) {
+  const auto device = std::make_shared<std::string>("auto");
+  command.add_option("--device", *device, kDevices);
+  return [device]() -> absl::Status {
+    ASSIGN_OR_RETURN(const auto backend, MakeBackend(*device, /*threads=*/0));
+    std::cout << "Checking " << backend->Info().device << " against the reference\n";
+    RETURN_IF_ERROR(CheckBackend(*backend, CheckSize::kFull, &std::cout));
+    std::cout << "Every check passed.\n";
+    return absl::OkStatus();
+  };
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Turnout serves Mixture-of-Experts language models over gRPC and the OpenAI HTTP API.",
                "turnout");
@@ -173,6 +186,7 @@ int Main(int argc, char** argv) {
   add("serve", "Serve a model", AddServe);
   add("chat", "Talk to a running server", AddChat);
   add("bench", "Measure a server's throughput and latency", AddBench);
+  add("check", "Compare every operation on a device with the reference", AddCheck);
   add("worker", "Join a server as an attention or expert worker", AddWorker);
 
   constexpr int kUsageError = 2;

@@ -152,7 +152,7 @@ absl::Status Serve(ServeOptions options) {
   if (!options.remote_workers)
     layout.worker_command = {std::filesystem::read_symlink("/proc/self/exe"), "worker"};
   spdlog::info("Loading {}", DescribeWeights(spec, layout.model));
-  ASSIGN_OR_RETURN(backend, StartLayout(layout, MakeBackend));
+  ASSIGN_OR_RETURN(backend, StartLayout(layout, MakeCheckedBackend));
   stop.StartDeferring();
   coordinator->Serve(model, *backend);
   spdlog::info("Ready after {:.1f} s", absl::ToDoubleSeconds(absl::Now() - start));
