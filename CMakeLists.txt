@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.28)
 project(turnout VERSION 0.1.0 LANGUAGES C CXX)
 
 option(TURNOUT_CUDA "Build the CUDA back end" OFF)
+option(TURNOUT_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
 option(TURNOUT_TESTS "Build the tests and benchmarks" ON)
 set(TURNOUT_CUDA_ARCHS "80;90a" CACHE STRING "GPU architectures to compile for")
 set(TURNOUT_PYTHON "${PROJECT_SOURCE_DIR}/.pixi/envs/py/bin/python" CACHE FILEPATH
@@ -13,9 +14,18 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+# Lets the programs be packed with their libraries.
+set(CMAKE_BUILD_RPATH "$ORIGIN/../lib")
 include_directories("${PROJECT_SOURCE_DIR}")
 # With contraction on, the compiler could round a loop's body and its tail differently.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror;-Wno-sign-compare;-Wno-missing-field-initializers;-ffp-contract=off>")
+
+if(TURNOUT_SANITIZE)
+  add_compile_options(-O1 -g1 -Wno-error -fsanitize=address,undefined -fno-sanitize-recover=all)
+  # Abseil's containers change their layout under a sanitizer, and its libraries were built without one.
+  add_compile_options(-U__SANITIZE_ADDRESS__)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
