@@ -60,7 +60,8 @@ template <typename Page>
 TURNOUT_DEVICE void ScoreSegment(const PrefillShared<Page>& shared, const uint16_t* queries,
                                  PageScores (&scores)[kSegmentPages]) {
   const auto query = [&](int half, int block) {
-    return As<uint4>(queries + shared.queries[OwnQuery(half)].index * Page::kDim + 32 * block + 8 * QuadLane());
+    return As<uint4>(queries + shared.queries[OwnQuery(half)].index * Page::kDim + 32 * block +
+                     8 * QuadLane());
   };
   TURNOUT_UNROLL
   for (int block = 0; block < Page::kDim / 32; ++block) {
@@ -102,9 +103,10 @@ PrefillKernel(TURNOUT_PARAMS(AttentionParams) p) {
   };
   if (Thread() < kPrefillQueries) {
     const int position = position_of(item.first_query + Thread());
-    shared.queries[Thread()] = {(item.first_row + position - item.first_position) * p.heads.heads + head_of(Thread()),
-                                item.first_query + Thread() <= last_query,
-                                {WindowStart(position, p.window), position}};
+    shared.queries[Thread()] = {
+        (item.first_row + position - item.first_position) * p.heads.heads + head_of(Thread()),
+        item.first_query + Thread() <= last_query,
+        {WindowStart(position, p.window), position}};
   }
   RunningSoftmax softmax[2] = {{p.sinks, head_of(OwnQuery(0))}, {p.sinks, head_of(OwnQuery(1))}};
   float out[Shared::kOutputUnits][4] = {};

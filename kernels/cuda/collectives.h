@@ -82,16 +82,7 @@ TURNOUT_DEVICE Prefix<T> BlockScan(T value, T* scratch) {
 TURNOUT_DEVICE bool ArrivesLast(int* counter, int blocks) {
   __syncthreads();
   if (blocks == 1) return true;
-  bool last = false;
-  if (Thread() == 0) {
-    __threadfence();
-    last = atomicAdd(counter, 1) == blocks - 1;
-    if (last) {
-      *counter = 0;
-      __threadfence();
-    }
-  }
-  return __syncthreads_or(last) != 0;
+  return __syncthreads_or(Thread() == 0 && CountUpTo(counter, blocks - 1) == blocks - 1) != 0;
 }
 
 // Integers that sort as the numbers do. NaN sorts as minus infinity, the two zeros as one, and no key is 0.

@@ -34,7 +34,8 @@ struct GemmParams {
   const Round* rounds = nullptr;
   int round_count = 0;
   int slots = 0;
-  // The previous kernel writes neither `rounds` nor `slot_rows`, so weights can be fetched while it still runs.
+  // The previous kernel writes neither `rounds` nor `slot_rows`, so weights can be fetched while it still
+  // runs.
   bool rounds_are_ready = true;
 
   Epilogue epilogue = Epilogue::kStoreBf16;

@@ -7,6 +7,7 @@ namespace turnout::cuda {
 namespace {
 
 constexpr int kMaxStages = 16;
+constexpr int kMaxPrefetchBytes = 32 << 20;  // Fits the L2 cache of an H100.
 
 int Tasks(const PackedMatrix& weights, int warps, int rounds) {
   return CeilDiv(weights.row_tiles(), warps) * rounds;
@@ -26,7 +27,10 @@ int GemmPlanner::RoundSlots(float capacity_factor, int rows, int top_k, int expe
 GemmPlan GemmPlanner::PlanDense(const PackedMatrix& weights, int slots) const {
   int tile = TileFor(slots);
   while (tile > 32 && Tasks(weights, 4, CeilDiv(slots, tile)) < multiprocessors_ * 3 / 4) tile /= 2;
-  return PlanGrouped(weights, tile, CeilDiv(slots, tile));
+  GemmPlan plan = PlanGrouped(weights, tile, CeilDiv(slots, tile));
+  // With few rows the kernels before this one leave memory idle.
+  if (slots <= 16 && weights.bytes() <= kMaxPrefetchBytes) plan.prefetch_bytes = weights.tile_bytes();
+  return plan;
 }
 
 GemmPlan GemmPlanner::PlanGrouped(const PackedMatrix& weights, int round_slots, int rounds) const {

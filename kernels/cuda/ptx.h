@@ -48,7 +48,7 @@ TURNOUT_DEVICE T* Opaque(T* pointer) {
   return pointer;
 }
 
-// ---- Overlap between kernels
+// ---- Order between kernels and blocks
 
 // Returns once the previous kernel has ended and its writes are visible.
 TURNOUT_DEVICE void WaitForPreviousKernel() {
@@ -62,6 +62,17 @@ TURNOUT_DEVICE void StartNextKernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+// Adds one, or returns the counter to zero if it is at `last`, and gives the old value. It publishes this
+// block's synchronised writes, and shows it those of the blocks that counted before.
+TURNOUT_DEVICE int CountUpTo(int* counter, int last) {
+  int old;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "l"(counter), "r"(last)
+               : "memory");
+  return old;
 }
 
 // ---- Moving registers between a block's groups of four warps, on sm_90a

@@ -152,7 +152,7 @@ absl::Status RunBlock(const BlockLaunch& launch) {
     void** top = reinterpret_cast<void**>(stacks.get() + (thread + 1) * kStride);
     top[-1] = nullptr;
     top[-2] = reinterpret_cast<void*>(&FiberMain);
-    block.fibers[thread].stack_pointer = top - 8;
+    block.fibers[thread].stack_pointer = static_cast<void*>(top - 8);
   }
 
   current = &block;

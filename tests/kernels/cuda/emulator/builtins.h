@@ -72,7 +72,6 @@ inline int __syncthreads_or(bool flag) { return emulator::SynchronizeBlock(flag)
 inline void __syncwarp() {
   emulator::InWarp(nullptr, [](void* const*) {});
 }
-inline void __threadfence() {}
 
 template <typename T>
 T __shfl_sync(uint32_t, T value, int source) {

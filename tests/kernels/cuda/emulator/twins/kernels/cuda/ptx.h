@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <utility>
 
 #include "kernels/cuda/runtime.h"
 #include "kernels/numerics.h"
@@ -38,6 +39,9 @@ T Opaque(T value) {
 
 inline void WaitForPreviousKernel() {}
 inline void StartNextKernel() {}
+inline int CountUpTo(int* counter, int last) {
+  return std::exchange(*counter, *counter >= last ? 0 : *counter + 1);
+}
 template <int kRegisters>
 void YieldRegisters() {}
 template <int kRegisters>
