@@ -63,14 +63,18 @@ std::string FormatBytes(int64_t bytes) {
 // Local workers share one device, so the whole model must fit it under any layout.
 absl::Status CheckWeightsFit(const ModelSpec& spec, const LayoutOptions& layout) {
   ASSIGN_OR_RETURN(const auto backend, MakeBackend(layout.device, /*threads=*/1));
-  const int64_t free_bytes = backend->FreeDeviceBytes().value_or(AvailableHostBytes());
-  constexpr int64_t kWorkingBytes = int64_t{128} << 20;  // Activations and a first few pages of KV.
+  const std::optional<int64_t> device_bytes = backend->FreeDeviceBytes();
+  const int64_t free_bytes = device_bytes.value_or(AvailableHostBytes());
+  // Activations and a first few pages of KV. A GPU's steps grow with its memory, and its driver needs room
+  // too.
+  const int64_t working_bytes =
+      device_bytes ? std::max(int64_t{2} << 30, free_bytes / 16) : int64_t{128} << 20;
   const int64_t needed = WeightBytes(spec, layout.model);
-  if (needed + kWorkingBytes <= free_bytes) return absl::OkStatus();
+  if (needed + working_bytes <= free_bytes) return absl::OkStatus();
   std::string advice;
   for (const WeightFormat format : {WeightFormat::kInt8, WeightFormat::kInt4}) {
     const int64_t bytes = WeightBytes(spec, {.weights = format});
-    const bool fits = bytes + kWorkingBytes <= free_bytes;
+    const bool fits = bytes + working_bytes <= free_bytes;
     advice = fits ? "they would fit with --weights " : "they do not fit even with --weights ";
     absl::StrAppend(&advice, Name(format), " (", FormatBytes(bytes), ")");
     if (fits) break;
