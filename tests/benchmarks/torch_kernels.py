@@ -94,7 +94,9 @@ def time_projections() -> None:
 def time_attention() -> None:
     for sequences, context, decode in [(1, 1024, True), (64, 4096, True), (8, 1024, False), (1, 8192, False)]:
         query = random(sequences, HEADS, 1 if decode else context, HEAD_DIM)
-        caches = [random(2, sequences, KV_HEADS, context, HEAD_DIM) for _ in range(48 if sequences == 1 else 8)]
+        caches = [
+            random(2, sequences, KV_HEADS, context, HEAD_DIM) for _ in range(48 if sequences == 1 else 8)
+        ]
         attend = partial(F.scaled_dot_product_attention, query, is_causal=not decode, enable_gqa=True)
         report(
             f"{'decode' if decode else 'prefill'} attention, {sequences} x {context}",

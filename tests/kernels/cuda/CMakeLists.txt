@@ -12,7 +12,8 @@ function(emulated_kernels name)
   add_library(${name} STATIC ${ARGN})
   set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
   target_include_directories(${name} BEFORE PRIVATE emulator/twins)
-  target_compile_options(${name} PRIVATE -O1 -fno-strict-aliasing)
+  # A GPU faults on a misaligned access, where the host would not.
+  target_compile_options(${name} PRIVATE -O1 -fno-strict-aliasing -fsanitize=alignment -fsanitize-trap=alignment)
   target_link_libraries(${name} PUBLIC turnout_base turnout_emulator)
 endfunction()
 

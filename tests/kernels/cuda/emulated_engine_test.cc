@@ -6,8 +6,8 @@ namespace turnout {
 namespace {
 
 // One case, since emulation is slow; a GPU runs them all.
-const SameAnswerCase kCase = {[](const std::string&, int) { return MakeCudaBackend(0); }, "gpt_oss", WeightFormat::kInt4,
-                              KvFormat::kInt8};
+const SameAnswerCase kCase = {[](const std::string&, int) { return MakeCudaBackend(0); }, "gpt_oss",
+                              WeightFormat::kInt4, KvFormat::kInt8};
 
 INSTANTIATE_TEST_SUITE_P(Emulated, SameAnswer, testing::Values(kCase), SameAnswerName);
 

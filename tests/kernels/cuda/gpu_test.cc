@@ -20,12 +20,16 @@ class OnGpu : public testing::TestWithParam<CheckCase> {};
 TEST_P(OnGpu, MatchesTheReference) { ExpectConforms(*MakeCudaBackend(0).value(), GetParam()); }
 
 // `turnout check` has the large cases too; these are few enough for compute-sanitizer.
-INSTANTIATE_TEST_SUITE_P(Cuda, OnGpu, testing::ValuesIn(HasGpu() ? CheckCases(CheckSize::kSmall) : std::vector<CheckCase>()),
+INSTANTIATE_TEST_SUITE_P(Cuda, OnGpu,
+                         testing::ValuesIn(HasGpu() ? CheckCases(CheckSize::kSmall)
+                                                    : std::vector<CheckCase>()),
                          [](const auto& info) { return info.param.name; });
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(OnGpu);
 
 INSTANTIATE_TEST_SUITE_P(Cuda, SameAnswer,
-                         testing::ValuesIn(HasGpu() ? SameAnswerCases([](const std::string&, int) { return MakeCudaBackend(0); })
+                         testing::ValuesIn(HasGpu() ? SameAnswerCases([](const std::string&, int) {
+                           return MakeCudaBackend(0);
+                         })
                                                     : std::vector<SameAnswerCase>()),
                          SameAnswerName);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(SameAnswer);
