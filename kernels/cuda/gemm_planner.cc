@@ -17,6 +17,7 @@ int Tasks(const PackedMatrix& weights, int warps, int rounds) {
 
 int GemmPlanner::TileFor(int slots) const {
   if (slots <= 8) return slots;
+  if (wgmma_ && slots >= 2 * kMaxWgmmaTile) return kMaxWgmmaTile;  // Unpacks each weight half as often.
   return std::min<int>(std::bit_ceil(static_cast<unsigned>(slots)), wgmma_ ? 128 : kMaxMmaTile);
 }
 
