@@ -26,9 +26,9 @@ INDEX = "model.safetensors.index.json"
 torch.set_num_threads(1)
 
 
-def probe(folder, device="reference", weights="auto", kv="auto"):
+def probe(folder, device="reference", weights="auto", kv="auto", *picks_file):
     return subprocess.run(
-        [Path(os.environ["TURNOUT_BIN"]) / "model_probe", folder, device, weights, kv],
+        [Path(os.environ["TURNOUT_BIN"]) / "model_probe", folder, device, weights, kv, *picks_file],
         input=" ".join(map(str, TOKENS)).encode(),
         capture_output=True,
         timeout=120,
@@ -152,6 +152,29 @@ CASES = {
 }
 
 
+class FollowPicks(torch.overrides.TorchFunctionMode):
+    """Makes each router's top-k choose the experts that the probe wrote down."""
+
+    def __init__(self, path):
+        super().__init__()
+        by_layer = {}
+        for line in path.read_text().splitlines():
+            layer, *picks = map(int, line.split())
+            by_layer.setdefault(layer, []).extend(picks)
+        self.layers = [torch.tensor(picks).view(len(TOKENS), -1) for picks in by_layer.values()]
+        self.worst_shortfall = 0.0  # Of a pick below the k-th best score, as a share of the scores' range.
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function not in (torch.topk, torch.Tensor.topk):
+            return result
+        scores, picks = args[0], self.layers.pop(0)
+        picked = scores.gather(1, picks)
+        shortfall = (result.values[:, -1] - picked.amin(1)) / (scores.amax(1) - scores.amin(1))
+        self.worst_shortfall = max(self.worst_shortfall, shortfall.max().item())
+        return picked, picks
+
+
 def position_errors(logits, exact):
     return (logits - exact).abs().amax(dim=1)
 
@@ -164,14 +187,20 @@ def test_logits_match_transformers(case, tmp_path):
     assert_matches(tmp_path, model)
 
     # The yardstick is Transformers' own error with bf16 parameters. Rounding may flip a close choice of
-    # experts at a few positions, in either program.
-    exact = their_logits(model)
+    # experts, which then moves every later position, so Transformers follows our choices.
+    picks = tmp_path / "picks.txt"
+    ours = our_logits(tmp_path, DEVICE, "auto", "auto", picks)
+    with FollowPicks(picks) as routing:
+        exact = their_logits(model)
+    assert not routing.layers
+    assert routing.worst_shortfall < 0.02
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16()
-    rounding = position_errors(their_logits(model), exact).median()
-    errors = position_errors(our_logits(tmp_path, DEVICE), exact)
-    assert errors.median() <= rounding
-    assert errors.quantile(0.9) <= 2 * rounding
+    with FollowPicks(picks):
+        rounding = position_errors(their_logits(model), exact)
+    errors = position_errors(ours, exact)
+    assert errors.median() <= rounding.median()
+    assert errors.max() <= 2 * rounding.median()
 
 
 @pytest.mark.parametrize("device", ["reference", DEVICE])

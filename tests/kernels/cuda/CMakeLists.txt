@@ -21,8 +21,20 @@ emulated_kernels(turnout_emulated_kernels ${TURNOUT_CUDA_KERNELS})
 add_library(turnout_emulated_checks OBJECT emulated_test.cc)
 target_compile_options(turnout_emulated_checks PRIVATE -O0)
 target_link_libraries(turnout_emulated_checks PUBLIC turnout_check GTest::gtest)
-set(emulated turnout_emulated_checks turnout_emulated_kernels turnout_cuda_host turnout_emulator)
+set(emulated_backend turnout_emulated_kernels turnout_cuda_host turnout_emulator)
+set(emulated turnout_emulated_checks ${emulated_backend})
 turnout_test(cuda_emulated SOURCES emulated_engine_test.cc DEPS ${emulated} turnout_same_answer LABELS cuda-emulated)
+
+# The comparison with Transformers, through a probe whose CUDA device is the emulator.
+add_executable(emulated_model_probe ../../model/probe.cc "${PROJECT_SOURCE_DIR}/tools/cli/device.cc")
+set_target_properties(emulated_model_probe PROPERTIES OUTPUT_NAME emulated/model_probe)
+file(MAKE_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/emulated")
+target_compile_definitions(emulated_model_probe PRIVATE TURNOUT_CUDA)
+target_link_libraries(emulated_model_probe PRIVATE turnout_check turnout_cpu turnout_model ${emulated_backend})
+turnout_pytest(cuda_emulated_families ../../model/test_families.py -k "match or coarser")
+set_property(TEST cuda_emulated_families PROPERTY LABELS cuda-emulated)
+set_property(TEST cuda_emulated_families APPEND PROPERTY ENVIRONMENT
+    "TURNOUT_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/emulated" TURNOUT_TEST_DEVICE=cuda)
 
 # expect_caught(NAME KERNEL RIGHT WRONG FILTER) plants a fault in a copy of a kernel's source. The emulated tests
 # that FILTER names must then fail.

@@ -20,13 +20,20 @@ TEST_P(Emulated, MatchesTheReference) {
   ExpectConforms(**backend, tested);
 }
 
+std::string Name(const testing::TestParamInfo<Emulated::ParamType>& info) {
+  return std::string(emulator::kDevices[std::get<0>(info.param)].name) + "_" + std::get<1>(info.param).name;
+}
+
 INSTANTIATE_TEST_SUITE_P(Cuda, Emulated,
                          testing::Combine(testing::Range<int>(0, emulator::kDevices.size()),
                                           testing::ValuesIn(CheckCases(CheckSize::kSmall))),
-                         [](const auto& info) {
-                           return std::string(emulator::kDevices[std::get<0>(info.param)].name) + "_" +
-                                  std::get<1>(info.param).name;
-                         });
+                         Name);
+
+// `./run test-long` runs these, as a GPU with an H100's multiprocessors.
+INSTANTIATE_TEST_SUITE_P(DISABLED_Full, Emulated,
+                         testing::Combine(testing::Values(2),
+                                          testing::ValuesIn(CheckCases(CheckSize::kFull))),
+                         Name);
 
 }  // namespace
 }  // namespace turnout
