@@ -209,9 +209,10 @@ TURNOUT_DEVICE void MultiplyRouter(const RouteParams& p, int first_row,
 
 // Block (x, y) computes the logits of kExperts experts for kRows rows, and normalises its share of those
 // rows. The last block of each y picks the experts, and the last of all dispatches.
+// The small form's launch bound leaves registers for the GEMMs that overlap it.
 template <int kExperts, int kRows>
-TURNOUT_KERNEL(kThreads + 128, 1)
-RouteKernel(TURNOUT_PARAMS(RouteParams) p) {  // Leaves registers for a GEMM.
+TURNOUT_KERNEL(kThreads + (kRows == 8 ? 128 : 0), 1)
+RouteKernel(TURNOUT_PARAMS(RouteParams) p) {
   auto& shared = *SharedMemory<RouterShared<kExperts, kRows>>();
   const ResidualRows& s = p.stream;
   const int experts = p.dispatch.experts;
