@@ -21,9 +21,11 @@ include_directories("${PROJECT_SOURCE_DIR}")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror;-Wno-sign-compare;-Wno-missing-field-initializers;-ffp-contract=off>")
 
 if(TURNOUT_SANITIZE)
-  add_compile_options(-O1 -g1 -Wno-error -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-O1 -g1 -w -fsanitize=address,undefined -fno-sanitize-recover=all)
+  # With these three, GCC cannot compare a function's address at compile time, which Abseil does.
+  add_compile_options(-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
   # Abseil's containers change their layout under a sanitizer, and its libraries were built without one.
-  add_compile_options(-U__SANITIZE_ADDRESS__)
+  add_compile_options(-U__SANITIZE_ADDRESS__ -U__has_feature)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
