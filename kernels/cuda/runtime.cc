@@ -174,12 +174,4 @@ absl::Status Stream::Synchronize() {
   return state_->status;
 }
 
-float Stream::ElapsedMilliseconds(const Handle& start, const Handle& end) {
-  float elapsed = 0;
-  state_->Note(cudaEventElapsedTime(&elapsed, static_cast<cudaEvent_t>(start.get()),
-                                    static_cast<cudaEvent_t>(end.get())),
-               "time events");
-  return elapsed;
-}
-
 }  // namespace turnout::cuda

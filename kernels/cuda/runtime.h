@@ -60,8 +60,6 @@ class Stream {
   void Record(const Handle& event);
   absl::Status Wait(const Handle& event);
   absl::Status Synchronize();
-  // Between two recorded events that have both happened.
-  float ElapsedMilliseconds(const Handle& start, const Handle& end);
 
   struct State;
   State& state() { return *state_; }
