@@ -14,6 +14,7 @@
 #include "kernels/cpu/experts.h"
 #include "kernels/cpu/packed_matrix.h"
 #include "kernels/cpu/workspace.h"
+#include "kernels/routed_rows.h"
 #include "kernels/sampler.h"
 
 namespace turnout {
@@ -175,13 +176,7 @@ class CpuBackend final : public Backend {
 
   absl::Status ImportRouted(Workspace& workspace, const RoutedRows& routed) override {
     CpuWorkspace& w = Cast(workspace);
-    const size_t rows = routed.picks.size() / std::max(routed.top_k, 1);
-    if (routed.top_k < 1 || routed.top_k > w.shape.top_k || rows > w.shape.max_rows ||
-        rows * routed.top_k != routed.picks.size()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(routed.picks.size(), " picks at ", routed.top_k, " a row do not fit the workspace"));
-    }
-    w.rows = static_cast<int>(rows);
+    ASSIGN_OR_RETURN(w.rows, CountRoutedRows(routed, w.shape));
     w.top_k = routed.top_k;
     std::ranges::copy(routed.picks, w.experts.begin());
     return CopyIn(routed.rows, w.rows, w.shape.hidden, w.routed);

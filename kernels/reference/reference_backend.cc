@@ -9,7 +9,9 @@
 #include <utility>
 
 #include "absl/log/check.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/routed_rows.h"
 #include "kernels/sampler.h"
 
 namespace turnout {
@@ -413,11 +415,7 @@ class ReferenceBackend final : public Backend {
 
   absl::Status ImportRouted(Workspace& workspace, const RoutedRows& routed) override {
     PlainWorkspace& w = Plain(workspace);
-    if (routed.top_k < 1 || routed.top_k > w.shape.top_k || routed.picks.size() % routed.top_k != 0 ||
-        routed.picks.size() / routed.top_k > w.shape.max_rows) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(routed.picks.size(), " picks at ", routed.top_k, " a row do not fit the workspace"));
-    }
+    RETURN_IF_ERROR(CountRoutedRows(routed, w.shape).status());
     w.top_k = routed.top_k;
     w.picks = routed.picks;
     return CopyIn(routed.rows, w.picks.size() / w.top_k, w.shape.hidden, w.normed);
